@@ -1,0 +1,1 @@
+"""Fair, fast model comparisons for leaf-disease classifiers."""

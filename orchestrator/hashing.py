@@ -1,0 +1,19 @@
+"""Stable identities for settings and files."""
+
+import hashlib
+import json
+from pathlib import Path
+
+
+def key_of(*parts: object) -> str:
+    """The same 16 hex digits for equal JSON values, in any process and on any machine."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def seed_of(*parts: object) -> int:
+    return int(key_of(*parts), 16) % 2**31
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,1 @@
+"""The record of every trial, from which all results are rebuilt."""

@@ -1,0 +1,1 @@
+"""Views of the ledger: tables, statistics, the report and MLflow."""

@@ -1,0 +1,1 @@
+"""Many trials: which is next, and the workers that run them."""

@@ -1,0 +1,1 @@
+"""What to run: the study file, its recipes and its arms."""

@@ -1,0 +1,31 @@
+"""Messages and progress bars. They go to standard error, which leaves standard output for results."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich import progress
+from rich.console import Console
+
+T = TypeVar("T")
+
+# Markup is off because class names and paths may hold brackets.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters through which a file name could drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    console.print(printable(text), style=style, soft_wrap=True)
+
+
+def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    """Yield `items` under a progress bar, or after one plain line when there is no terminal."""
+    if console.is_terminal or console.is_jupyter:
+        yield from progress.track(items, description, total=total, console=console, transient=True)
+    else:
+        say(f"{description} ...")
+        yield from items

@@ -1,0 +1,1 @@
+"""One trial: the model, its inputs and the loop."""
