@@ -9,7 +9,7 @@ from numpy.random import Generator
 from PIL import Image
 
 # Raise it whenever the pictures change, so that cached copies are drawn again.
-DEMO_VERSION = 1
+DEMO_VERSION = 2
 
 SIZE = 96
 PER_CLASS = 120
@@ -65,20 +65,20 @@ def _healthy(rng: Generator, blade: np.ndarray, outline: np.ndarray) -> None:
 
 def _leaf_spot(rng: Generator, blade: np.ndarray, outline: np.ndarray) -> None:
     """Small dark spots."""
-    spots = _discs(rng, outline, counts=(6, 18), radii=(1.8, 3.4))
+    spots = _discs(rng, outline, counts=(3, 16), radii=(1.6, 3.2))
     _paint(blade, _blur(spots, 2) * 0.6, (165, 165, 60))
     _paint(blade, spots * rng.uniform(0.75, 1), (48, 32, 24))
 
 
 def _rust(rng: Generator, blade: np.ndarray, outline: np.ndarray) -> None:
     """Orange pustules, nearly as bright as the leaf, so that they need colour to be seen."""
-    pustules = _discs(rng, outline, counts=(6, 18), radii=(1.8, 3.4))
+    pustules = _discs(rng, outline, counts=(3, 16), radii=(1.6, 3.2))
     _paint(blade, pustules * rng.uniform(0.75, 1), (rng.uniform(175, 215), rng.uniform(85, 115), 25))
 
 
 def _blight(rng: Generator, blade: np.ndarray, outline: np.ndarray) -> None:
     """A few large, ragged, dead patches in a yellow halo."""
-    patches = _blur(_discs(rng, outline, counts=(1, 4), radii=(7, 13)), 2.5)
+    patches = _blur(_discs(rng, outline, counts=(1, 4), radii=(5.5, 12)), 2.5)
     dead = np.clip((patches * (1 + 0.25 * _noise(rng, 20)) - 0.45) * 6, 0, 1)
     _paint(blade, np.minimum(_blur(dead, 3) * 1.5, 0.8), (185, 175, 60))
     _paint(blade, dead * rng.uniform(0.75, 1), (rng.uniform(85, 120), 68, 40))
@@ -86,8 +86,10 @@ def _blight(rng: Generator, blade: np.ndarray, outline: np.ndarray) -> None:
 
 def _mildew(rng: Generator, blade: np.ndarray, outline: np.ndarray) -> None:
     """Soft patches of white powder."""
-    patches = _blur(_discs(rng, outline, counts=(3, 9), radii=(4, 8)), 2)
-    _paint(blade, np.clip(patches * (rng.uniform(0.45, 0.8) + 0.15 * _noise(rng, 48)), 0, 1), (225, 230, 222))
+    patches = _blur(_discs(rng, outline, counts=(2, 8), radii=(3.5, 8)), 2)
+    _paint(
+        blade, np.clip(patches * (rng.uniform(0.35, 0.75) + 0.15 * _noise(rng, 48)), 0, 1), (225, 230, 222)
+    )
 
 
 LESIONS: dict[str, Callable[[Generator, np.ndarray, np.ndarray], None]] = {
@@ -113,7 +115,7 @@ def _photograph(rng: Generator, blade: np.ndarray, outline: np.ndarray) -> np.nd
     ground = _flat(GROUNDS[rng.integers(len(GROUNDS))]) * _rgb(relief)
     image = cv2.blendLinear(blade, ground, cover, 1 - cover)
     light = _flat(tuple(rng.uniform(0.94, 1.06, 3))) * _rgb(rng.uniform(0.8, 1.2) + 0.07 * _noise(rng, 3))
-    return np.clip(image * light, 0, 255).astype(np.uint8)
+    return cv2.multiply(image, light, dtype=cv2.CV_8U)
 
 
 def _discs(
@@ -132,7 +134,7 @@ def _discs(
 
 
 def _paint(image: np.ndarray, cover: np.ndarray, colour: Colour) -> None:
-    image += (_flat(colour) - image) * _rgb(cover)
+    cv2.blendLinear(_flat(colour), image, cover, 1 - cover, dst=image)
 
 
 def _noise(rng: Generator, cells: int) -> np.ndarray:
@@ -146,7 +148,7 @@ def _blur(plane: np.ndarray, sigma: float) -> np.ndarray:
 
 
 def _flat(colour: Colour) -> np.ndarray:
-    return np.tile(np.array(colour, np.float32), (SIZE, SIZE, 1))
+    return cv2.merge([np.full((SIZE, SIZE), level, np.float32) for level in colour])
 
 
 def _rgb(plane: np.ndarray) -> np.ndarray:

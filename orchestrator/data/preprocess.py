@@ -13,7 +13,7 @@ from orchestrator.errors import UserError, did_you_mean
 Preprocessor = Callable[[np.ndarray], np.ndarray]
 
 # Raise it whenever a built-in's pixels change, so that caches and arms made with the old ones are not reused.
-VERSION = 1
+VERSION = 2
 
 RED, GREEN, BLUE = range(3)
 JET_BANDS = 16
