@@ -1,0 +1,271 @@
+"""Files that are slow to make and safe to lose, shared by every study and process of one user.
+
+An entry is a file or a folder at `<cache>/<kind>/<name>`. Its lock, its seal and its unfinished builds are
+in `<cache>/<kind>/.meta`. A process lists the entries that it was given in a lease, which it keeps locked for
+as long as it lives, and no entry on a live lease is evicted.
+"""
+
+import errno
+import json
+import os
+import shutil
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Literal, overload
+
+import numpy as np
+import numpy.typing as npt
+import platformdirs
+from filelock import FileLock, Timeout
+
+from orchestrator.errors import UserError
+
+DEFAULT_LIMIT_GB = 50
+SPARE_BYTES = 16 * 2**20
+REMEDY = "Free some space, or set ORCHESTRATE_CACHE to a folder on another disk."
+
+Build = Callable[[Path], None]
+
+
+def cache_dir() -> Path:
+    folder = os.environ.get("ORCHESTRATE_CACHE") or platformdirs.user_cache_dir("orchestrate")
+    return Path(folder).expanduser().absolute()
+
+
+def is_cached(kind: str, name: str) -> bool:
+    return _intact(cache_dir() / kind / name)
+
+
+@overload
+def cached(kind: str, name: str, build: Build, size: int = 0, wait: Literal[True] = True) -> Path: ...
+@overload
+def cached(kind: str, name: str, build: Build, size: int = 0, wait: bool = True) -> Path | None: ...
+def cached(kind: str, name: str, build: Build, size: int = 0, wait: bool = True) -> Path | None:
+    """The entry's path. If it is missing or damaged, `build` first writes about `size` bytes to a new path.
+
+    With `wait=False` the result is None while another process is building it.
+    """
+    entry = cache_dir() / kind / name
+    with _disk_errors():
+        _lease(cache_dir()).add(entry)
+        if not _intact(entry):
+            with _locked(_meta(entry, "lock"), wait) as held:
+                if not held:
+                    return None
+                if not _intact(entry):
+                    _make(entry, build, size)
+        with suppress(FileNotFoundError):
+            os.utime(_meta(entry, "seal"))
+    return entry
+
+
+def release_entries() -> None:
+    """Let the entries that this process was given be evicted. For a process that outlives its sweep."""
+    _lease(cache_dir()).clear()
+
+
+def write_array(path: Path, shape: tuple[int, ...], dtype: npt.DTypeLike, rows: Iterable[np.ndarray]) -> None:
+    """Stream `rows` into an .npy file. On a full disk this raises, where a memory map dies of SIGBUS."""
+    dtype = np.dtype(dtype)
+    header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        written = sum(file.write(np.ascontiguousarray(row, dtype).data) for row in rows)
+    if written != np.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{written} bytes do not fill an array of shape {shape}")
+
+
+class _Lease:
+    """The entries that this process may be using."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.file = root / ".leases" / f"{uuid.uuid4().hex}.txt"
+        self.lock = FileLock(self.file.with_suffix(".lock"), thread_local=False)
+        self.entries: set[Path] = set()
+
+    def add(self, entry: Path) -> None:
+        if entry in self.entries:
+            return
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(self.root / ".evicting"):
+            if not self.lock.is_locked:
+                self.lock.acquire()
+            with self.file.open("a", encoding="utf-8") as file:
+                file.write(f"{entry.relative_to(self.root)}\n")
+        self.entries.add(entry)
+
+    def clear(self) -> None:
+        self.entries.clear()
+        self.file.unlink(missing_ok=True)
+
+
+_lease = cache(_Lease)
+
+
+def _leased(root: Path) -> set[Path]:
+    """The entries on live leases. Those of dead processes are dropped on the way."""
+    entries = set()
+    for lock in root.glob(".leases/*.lock"):
+        listed = lock.with_suffix(".txt")
+        with _locked(lock, wait=False) as dead, suppress(FileNotFoundError):
+            if dead:
+                listed.unlink(missing_ok=True)
+                lock.unlink()
+            else:
+                entries |= {root / line for line in listed.read_text(encoding="utf-8").splitlines()}
+    return entries
+
+
+def _make(entry: Path, build: Build, size: int) -> None:
+    _evict(entry)
+    _make_room(size)
+    scratch = _meta(entry, "building")
+    _remove(scratch)
+    scratch.mkdir()
+    try:
+        made = scratch / entry.name
+        build(made)
+        if made.is_file():
+            _settle(made)
+        _meta(entry, "seal").write_text(json.dumps(_seal(made)))
+        made.rename(entry)
+    finally:
+        _remove(scratch)
+
+
+def _settle(file: Path) -> None:
+    """Date the file back, so that even a write within the same clock tick breaks its seal."""
+    earlier = time.time() - 60
+    os.utime(file, (earlier, earlier))
+
+
+def _seal(entry: Path) -> list[int]:
+    """The size, and a checksum that any write changes: of times and sizes, and of samples of a file."""
+    files = [str(entry)] if entry.is_file() else _files_under(entry)
+    stats = [os.stat(file) for file in files]  # noqa: PTH116 - Path objects would double the time
+    size = sum(stat.st_size for stat in stats)
+    checksum = zlib.crc32(str([(stat.st_size, stat.st_mtime_ns) for stat in stats]).encode())
+    if entry.is_file():
+        with entry.open("rb", buffering=0) as file:
+            for step in range(17):
+                file.seek(max(size - 4096, 0) * step // 16)
+                checksum = zlib.crc32(file.read(4096), checksum)
+    return [size, checksum]
+
+
+def _files_under(folder: Path) -> list[str]:
+    return sorted(f"{parent}{os.sep}{name}" for parent, _, names in os.walk(folder) for name in names)
+
+
+def _recorded_seal(entry: Path) -> list[int] | None:
+    try:
+        size, checksum = json.loads(_meta(entry, "seal").read_bytes())
+        return [int(size), int(checksum)]
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _intact(entry: Path) -> bool:
+    try:
+        return entry.exists() and _recorded_seal(entry) == _seal(entry)
+    except OSError:
+        return False
+
+
+def _make_room(size: int) -> None:
+    """Evict the least recently used entries until `size` more bytes fit the limit and the disk."""
+    root = cache_dir()
+    with _locked(root / ".evicting"):
+        _drop_dead_builds(root)
+        sizes, leased = _sizes_oldest_first(root), _leased(root)
+        idle = [entry for entry in sizes if entry not in leased]
+        free = shutil.disk_usage(root).free
+        within_reach = free + sum(sizes[entry] for entry in idle)
+        if size and size + SPARE_BYTES > within_reach:
+            raise UserError(
+                f"The cache needs {(size + SPARE_BYTES) / 1e9:,.2f} GB more in {root}, "
+                f"which has room for {within_reach / 1e9:,.2f} GB. {REMEDY}"
+            )
+        excess = max(sum(sizes.values()) + size - _limit(), size + SPARE_BYTES - free)
+        for entry in idle:
+            if excess <= 0:
+                break
+            _evict(entry)
+            excess -= sizes[entry]
+
+
+def _limit() -> float:
+    value = os.environ.get("ORCHESTRATE_CACHE_GB") or DEFAULT_LIMIT_GB
+    try:
+        return float(value) * 1e9
+    except ValueError:
+        raise UserError(f"ORCHESTRATE_CACHE_GB is '{value}'. Set it to a number, such as 50.") from None
+
+
+def _sizes_oldest_first(root: Path) -> dict[Path, int]:
+    found = []
+    for seal in root.glob("*/.meta/*.seal"):
+        entry = seal.parents[1] / seal.stem
+        with suppress(FileNotFoundError):
+            size, _ = _recorded_seal(entry) or (entry.stat().st_size, 0)
+            found.append((seal.stat().st_mtime_ns, entry, size if entry.exists() else 0))
+    return {entry: size for _, entry, size in sorted(found)}
+
+
+def _drop_dead_builds(root: Path) -> None:
+    for scratch in root.glob("*/.meta/*.building"):
+        with _locked(scratch.with_suffix(".lock"), wait=False) as dead:
+            if dead:
+                _remove(scratch)
+
+
+def _evict(entry: Path) -> None:
+    _remove(entry)
+    _remove(_meta(entry, "seal"))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _meta(entry: Path, role: str) -> Path:
+    return entry.parent / ".meta" / f"{entry.name}.{role}"
+
+
+@contextmanager
+def _locked(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Whether the lock is ours. The system frees it when its holder dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    with suppress(Timeout):
+        lock.acquire(blocking=wait)
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        closed = error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+        if full:
+            raise UserError(f"The disk is full under the cache {cache_dir()}. {REMEDY}") from error
+        if closed and str(error.filename).startswith(str(cache_dir())):
+            raise UserError(
+                f"The cache {cache_dir()} cannot be written ({error.strerror}). "
+                "Set ORCHESTRATE_CACHE to a folder that can."
+            ) from error
+        raise

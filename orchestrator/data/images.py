@@ -1,0 +1,160 @@
+"""From an image file to the picture that a viewer shows. Training and prediction both read through here."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from orchestrator.data.files import is_image, walk
+from orchestrator.errors import UserError
+
+DECODER_VERSION = 1
+MAX_PIXELS = 250_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "HEIF", "AVIF", "PPM", "JPEG2000")
+# A JPEG is decoded at no less than this many times the size asked for, which leaves room to antialias.
+HEADROOM = 1.5
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableImage(UserError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name, self.reason = name, reason
+
+    def __str__(self) -> str:
+        return f"{self.name} cannot be read: {self.reason}."
+
+
+def find_images(folder: Path) -> list[Path]:
+    return [folder / path for path in walk(folder) if is_image(path)]
+
+
+def load_image(source: str | Path | BinaryIO | Image.Image | np.ndarray, size: int) -> np.ndarray:
+    """The whole picture, squashed to `size` × `size` × 3 sRGB bytes."""
+    if isinstance(source, Image.Image | np.ndarray):
+        with _reading("The image"):
+            return square(source if isinstance(source, Image.Image) else _from_array(source), size)
+    with opened(source) as image:
+        return square(image, size, reduce_on_load(image, size))
+
+
+@contextmanager
+def opened(source: str | Path | BinaryIO) -> Iterator[Image.Image]:
+    """The image, not yet decoded. Whatever goes wrong inside the block is an `UnreadableImage`."""
+    name = str(source) if isinstance(source, str | Path) else "The image"
+    with _reading(name), Image.open(source, formats=_formats()) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+
+
+def reduce_on_load(image: Image.Image, size: int) -> tuple[float, float, float, float] | None:
+    """Have a large JPEG decoded at 1/2, 1/4 or 1/8 scale. Gives the picture's extent at that scale."""
+    least = math.ceil(size * HEADROOM)
+    drafted = image.draft(None, (least, least)) if image.format in ("JPEG", "MPO") else None
+    return drafted[1] if drafted else None
+
+
+def square(
+    image: Image.Image,
+    size: int,
+    extent: tuple[float, float, float, float] | None = None,
+    profiled: bool = True,
+) -> np.ndarray:
+    """Turning and colour conversion come after the resize, where they cost little."""
+    image.load()
+    small = _opaque(image).resize((size, size), Image.Resampling.BILINEAR, extent)
+    if (turn := UPRIGHT.get(_orientation(image))) is not None:
+        small = small.transpose(turn)
+    profile = image.info.get("icc_profile") if profiled else None
+    if profile and (transform := _to_srgb(profile, small.mode)):
+        small = transform.apply(small)
+    return np.array(small if small.mode == "RGB" else small.convert("RGB"))
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers show a photo with broken EXIF as it is stored.
+        return 1
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """Eight bits a channel, on white where the image is transparent."""
+    if image.mode.startswith("I") or image.mode == "F":
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        brightest = 1 if image.mode == "F" else 65535
+        if not image.mode.startswith("I;16") and 1 < values.max() <= 255:
+            brightest = 255
+        return Image.fromarray((values * (255 / brightest)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    return image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB")
+
+
+@lru_cache(maxsize=32)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None where nothing needs converting, or the profile is one that a viewer would ignore."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if ImageCms.getProfileDescription(source).startswith("sRGB"):
+            return None
+        srgb = ImageCms.createProfile("sRGB")
+        # Without its one-pixel cache a transform can be shared between threads.
+        return ImageCms.buildTransform(source, srgb, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
+    except (OSError, ImageCms.PyCMSError):
+        return None
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.dtype != np.uint8 or array.ndim not in (2, 3) or array.shape[2:] not in ((), (3,), (4,)):
+        raise ValueError(
+            f"give a height × width × 3 array of uint8, not {array.dtype} of shape {array.shape}"
+        )
+    return Image.fromarray(array)
+
+
+@cache
+def _formats() -> list[str]:
+    """Set Pillow up. Formats are listed because some of its others, such as EPS, run outside programs."""
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    Image.init()
+    if Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)$")
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise UnreadableImage(name, f"over the limit of {MAX_PIXELS // 10**6} megapixels") from None
+    except UnidentifiedImageError:
+        raise UnreadableImage(name, "empty, or not an image") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Decoders answer damaged bytes with a dozen types of exception.
+        reason = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise UnreadableImage(name, reason) from error

@@ -1,0 +1,103 @@
+"""One look at each file: its digest, its size, a thumbnail, and whether it decodes at all."""
+
+import hashlib
+import io
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from orchestrator.cache import cached, is_cached, write_array
+from orchestrator.data.files import counted
+from orchestrator.data.images import DECODER_VERSION, UnreadableImage, opened, reduce_on_load, square
+from orchestrator.data.parallel import in_parallel
+from orchestrator.hashing import key_of
+from orchestrator.terminal.console import track
+
+MAX_FILE_BYTES = 2 * 10**9
+THUMBNAIL = 24
+RECORD = np.dtype(
+    [
+        ("digest", "S64"),
+        ("problem", "S80"),
+        ("width", np.int32),
+        ("height", np.int32),
+        ("thumbnail", np.uint8, (THUMBNAIL, THUMBNAIL, 3)),
+    ]
+)
+# Records are cached in shards, so that one new photo does not mean reading all the others again.
+SHARDS = 16
+SHARDED_FROM = 500
+
+
+def inspect(files: list[str]) -> np.ndarray:
+    """A `RECORD` per file. Its `problem` is empty if the file is readable."""
+    shards = _shards(files)
+    unseen = sum(len(rows) for name, rows in shards.items() if not is_cached("inspections", name))
+    records = np.empty(len(files), RECORD)
+    ticks = cast(Generator, track(range(unseen), f"Checking {counted(unseen, 'image')}", unseen))
+    with closing(ticks):
+        for name, rows in shards.items():
+            build = partial(_write_records, [files[row] for row in rows], ticks)
+            records[rows] = np.load(cached("inspections", name, build, len(rows) * RECORD.itemsize))
+    return records
+
+
+def read_bytes(file: str) -> tuple[bytes, str]:
+    """The file's content and its digest."""
+    try:
+        with open(file, "rb", buffering=0) as stream:  # noqa: PTH123 - a Path costs a tenth of a decode
+            if os.fstat(stream.fileno()).st_size > MAX_FILE_BYTES:
+                raise UnreadableImage(file, f"over the limit of {MAX_FILE_BYTES // 10**9} GB a file")
+            content = stream.readall()
+    except OSError as error:
+        raise UnreadableImage(file, error.strerror or str(error)) from None
+    return content, hashlib.sha256(content).hexdigest()
+
+
+def _shards(files: list[str]) -> dict[str, list[int]]:
+    """Rows of `files` by the name of their cache entry, which changes when one of them is touched."""
+    count = SHARDS if len(files) >= SHARDED_FROM else 1
+    shards = defaultdict(list)
+    for row, file in enumerate(files):
+        shards[zlib.crc32(os.fsencode(file)) % count].append(row)
+    return {
+        key_of(DECODER_VERSION, str(RECORD), [stamp(files[row]) for row in rows]) + ".npy": rows
+        for rows in shards.values()
+    }
+
+
+def stamp(file: str) -> str:
+    """Changes whenever the file does, even if a copying tool puts its size and date back."""
+    try:
+        stat = os.stat(file)  # noqa: PTH116 - Path objects would double the time
+    except OSError:
+        return file
+    return f"{file} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def _write_records(files: list[str], ticks: Iterator[int], path: Path) -> None:
+    def records() -> Iterator[np.ndarray]:
+        for record in in_parallel(_record, files):
+            next(ticks, None)
+            yield record
+
+    write_array(path, (len(files),), RECORD, records())
+
+
+def _record(file: str) -> np.ndarray:
+    try:
+        content, digest = read_bytes(file)
+        with opened(io.BytesIO(content)) as image:
+            width, height = image.size
+            # Most tools drop the colour profile when they save a copy, and leave the numbers as they were.
+            thumbnail = square(image, THUMBNAIL, reduce_on_load(image, THUMBNAIL), profiled=False)
+        return np.array((digest, "", width, height, thumbnail), RECORD)
+    except UnreadableImage as error:
+        return np.array(("", error.reason.encode("ascii", "replace"), 0, 0, 0), RECORD)

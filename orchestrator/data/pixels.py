@@ -1,0 +1,55 @@
+"""A catalogue's images, decoded once into one array that every trial maps into memory."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.cache import cached, is_cached, write_array
+from orchestrator.data.catalogue import Catalogue
+from orchestrator.data.files import counted
+from orchestrator.data.images import DECODER_VERSION, load_image
+from orchestrator.data.inspection import read_bytes
+from orchestrator.data.parallel import in_parallel
+from orchestrator.data.preprocess import preprocess_key, preprocessor
+from orchestrator.errors import UserError
+from orchestrator.hashing import key_of
+from orchestrator.terminal.console import track
+
+
+def pixels(catalogue: Catalogue, size: int, preprocess: str) -> Path:
+    """An .npy file of N × size × size × 3 bytes, in the catalogue's order."""
+    shape = (len(catalogue), size, size, 3)
+
+    def build(path: Path) -> None:
+        picture, process = _pictures(catalogue, size, preprocess), preprocessor(preprocess)
+        rows = in_parallel(lambda row: process(picture(row)), range(len(catalogue)))
+        description = f"Preparing {counted(len(catalogue), 'image')} at {size} px"
+        if preprocess != "color":
+            description += f" ({preprocess.rpartition('/')[2]})"
+        write_array(path, shape, np.uint8, track(rows, description, len(catalogue)))
+
+    return cached("pixels", _name(catalogue, size, preprocess), build, len(catalogue) * size * size * 3)
+
+
+def pixels_cached(catalogue: Catalogue, size: int, preprocess: str) -> bool:
+    return is_cached("pixels", _name(catalogue, size, preprocess))
+
+
+def _name(catalogue: Catalogue, size: int, preprocess: str) -> str:
+    return key_of(DECODER_VERSION, catalogue.content_key, size, preprocess_key(preprocess)) + ".npy"
+
+
+def _pictures(catalogue: Catalogue, size: int, preprocess: str) -> Callable[[int], np.ndarray]:
+    if preprocess != "color" and pixels_cached(catalogue, size, "color"):
+        decoded = np.load(pixels(catalogue, size, "color"), mmap_mode="r")
+        return lambda row: np.array(decoded[row])
+
+    def decode(row: int) -> np.ndarray:
+        content, digest = read_bytes(catalogue.files[row])
+        if digest != catalogue.digests[row]:
+            raise UserError(f"{catalogue.files[row]} changed while it was being read. Run the command again.")
+        return load_image(io.BytesIO(content), size)
+
+    return decode

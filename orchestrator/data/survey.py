@@ -1,0 +1,109 @@
+"""What is in a source and what is wrong with it. A sweep and an audit both start here; nothing is refused."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from orchestrator.data.copies import components, find_copies
+from orchestrator.data.inspection import inspect
+from orchestrator.data.listing import NOT_FOUND, PARTS, Entry, Excluded, Listing
+from orchestrator.data.sources import list_source
+from orchestrator.study.source import DataSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """`entries` are the readable images, and every array has one value for each of them."""
+
+    listing: Listing
+    unreadable: list[Excluded]
+    entries: list[Entry]
+    files: list[str]
+    records: np.ndarray
+    rows: np.ndarray
+
+    def column(self, name: str) -> np.ndarray:
+        """One field of the inspection records."""
+        return self.records[name][self.rows]
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return sorted({entry.label for entry in self.listing.entries})
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        index = {label: at for at, label in enumerate(self.classes)}
+        return np.array([index[entry.label] for entry in self.entries], np.int64)
+
+    @cached_property
+    def parts(self) -> np.ndarray:
+        """Indices into `PARTS`; all 0 without given parts."""
+        return np.array([PARTS.index(entry.part or "train") for entry in self.entries], np.int64)
+
+    @property
+    def has_parts(self) -> bool:
+        return bool(self.listing.entries[0].part)
+
+    @cached_property
+    def known_leaf(self) -> np.ndarray:
+        return np.array([bool(entry.leaves) for entry in self.entries], bool)
+
+    @cached_property
+    def families(self) -> np.ndarray:
+        """Equal for copies of one picture."""
+        return find_copies(self.records, self.rows)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """Equal for images that a chain of copies and shared leaves joins."""
+        first: dict[object, int] = {}
+        pairs = [
+            (at, other)
+            for at, (entry, family) in enumerate(zip(self.entries, self.families.tolist(), strict=True))
+            for name in (family, *entry.leaves)
+            if (other := first.setdefault(name, at)) != at
+        ]
+        return components(len(self.entries), np.array(pairs, int).reshape(-1, 2))
+
+    @cached_property
+    def doubly_labelled(self) -> np.ndarray:
+        return _highest(self.labels, self.families) != -_highest(-self.labels, self.families)
+
+    @cached_property
+    def straddling(self) -> np.ndarray:
+        """Images whose group is also in a more held-out part."""
+        usable = ~self.doubly_labelled
+        return usable & (self.parts < _highest(np.where(usable, self.parts, 0), self.groups))
+
+    @property
+    def usable(self) -> np.ndarray:
+        return ~self.doubly_labelled & ~self.straddling
+
+    def paths(self, chosen: np.ndarray) -> list[str]:
+        return [self.entries[at].path for at in np.flatnonzero(chosen)]
+
+
+def survey(spec: DataSpec) -> Survey:
+    listing = list_source(spec)
+    root = os.path.join(listing.root, "")  # noqa: PTH118 - a prefix, to spare a Path per image
+    files = [entry.path if entry.path.startswith("/") else root + entry.path for entry in listing.entries]
+    records = inspect(files)
+    failed = records["problem"] != b""
+    unreadable = [item for item in listing.excluded if item.reason == NOT_FOUND]
+    for row in np.flatnonzero(failed):
+        path, label, *_ = listing.entries[row]
+        unreadable.append(Excluded(path, label, f"unreadable: {records['problem'][row].decode()}"))
+    rows = np.flatnonzero(~failed)
+    kept = rows.tolist()
+    return Survey(
+        listing, unreadable, [listing.entries[at] for at in kept], [files[at] for at in kept], records, rows
+    )
+
+
+def _highest(values: np.ndarray, sets: np.ndarray) -> np.ndarray:
+    """For each item, the highest value in its set."""
+    highest = np.full(len(values), np.iinfo(np.int64).min)
+    np.maximum.at(highest, sets, values)
+    return highest[sets]
