@@ -27,6 +27,7 @@ from orchestrator.errors import UserError
 
 DEFAULT_LIMIT_GB = 50
 SPARE_BYTES = 16 * 2**20
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 REMEDY = "Free some space, or set ORCHESTRATE_CACHE to a folder on another disk."
 
 Build = Callable[[Path], None]
@@ -131,24 +132,23 @@ def _make(entry: Path, build: Build, size: int) -> None:
     try:
         made = scratch / entry.name
         build(made)
-        if made.is_file():
-            _settle(made)
+        _settle(made)
         _meta(entry, "seal").write_text(json.dumps(_seal(made)))
         made.rename(entry)
     finally:
         _remove(scratch)
 
 
-def _settle(file: Path) -> None:
-    """Date the file back, so that even a write within the same clock tick breaks its seal."""
+def _settle(entry: Path) -> None:
+    """Date its files back, so that even a write within the same clock tick breaks the seal."""
     earlier = time.time() - 60
-    os.utime(file, (earlier, earlier))
+    for file in _files_of(entry):
+        os.utime(file, (earlier, earlier))
 
 
 def _seal(entry: Path) -> list[int]:
     """The size, and a checksum that any write changes: of times and sizes, and of samples of a file."""
-    files = [str(entry)] if entry.is_file() else _files_under(entry)
-    stats = [os.stat(file) for file in files]  # noqa: PTH116 - Path objects would double the time
+    stats = [os.stat(file) for file in _files_of(entry)]  # noqa: PTH116 - Paths double the time
     size = sum(stat.st_size for stat in stats)
     checksum = zlib.crc32(str([(stat.st_size, stat.st_mtime_ns) for stat in stats]).encode())
     if entry.is_file():
@@ -159,8 +159,10 @@ def _seal(entry: Path) -> list[int]:
     return [size, checksum]
 
 
-def _files_under(folder: Path) -> list[str]:
-    return sorted(f"{parent}{os.sep}{name}" for parent, _, names in os.walk(folder) for name in names)
+def _files_of(entry: Path) -> list[str]:
+    if entry.is_file():
+        return [str(entry)]
+    return sorted(f"{parent}{os.sep}{name}" for parent, _, names in os.walk(entry) for name in names)
 
 
 def _recorded_seal(entry: Path) -> list[int] | None:
@@ -259,9 +261,8 @@ def _disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         closed = error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
-        if full:
+        if error.errno in DISK_FULL:
             raise UserError(f"The disk is full under the cache {cache_dir()}. {REMEDY}") from error
         if closed and str(error.filename).startswith(str(cache_dir())):
             raise UserError(

@@ -1,8 +1,9 @@
 """The images that a study may use, after the checks that every sweep runs."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -15,8 +16,6 @@ from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.study.source import DataSpec
-
-__all__ = ["Catalogue", "Excluded", "catalogue", "count_images"]
 
 MAX_UNREADABLE_SHARE = 0.05
 TWO_LABELS = "found under two labels"
@@ -40,6 +39,8 @@ class Catalogue:
     known_leaf_share: float
     excluded: list[Excluded]
     notes: list[str]
+    reduced: dict[str, Path] = field(default_factory=dict)
+    """Large photos that were kept at a small scale when they were checked, by digest."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -78,7 +79,10 @@ class Catalogue:
 
 
 def catalogue(spec: DataSpec) -> Catalogue:
-    found = survey(spec)
+    return catalogue_of(survey(spec))
+
+
+def catalogue_of(found: Survey) -> Catalogue:
     if reasons := refusals(found):
         raise UserError(reasons[0])
     digests = found.column("digest")
@@ -99,6 +103,7 @@ def catalogue(spec: DataSpec) -> Catalogue:
         known_leaf_share=float(found.known_leaf[order].mean()),
         excluded=exclusions(found),
         notes=_notes(found),
+        reduced=found.reduced,
     )
 
 

@@ -14,15 +14,17 @@ from orchestrator.data.inspection import THUMBNAIL
 from orchestrator.data.parallel import thread_count
 from orchestrator.hashing import key_of
 
-COPIES_VERSION = 1
+COPIES_VERSION = 2
 FREQUENCIES = 5
 NEIGHBOURS = 8
-SIGNATURE_RADIUS = 0.08
+SIGNATURE_RADIUS = 0.1
 MIN_CORRELATION = 0.98
 # In levels of 255, at the thumbnail pixel that differs most. A correlation alone would join two leaves of one
 # outline on a plain background, whatever their lesions.
 MAX_BRIGHTNESS_GAP = 12
-MAX_COLOUR_GAP = 14
+MAX_COLOUR_GAP = 20
+# Resampling shifts edges a little, so this share of a contrast that both pictures have there is forgiven.
+EDGE_ALLOWANCE = 0.4
 CHUNK = 4096
 TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32).T
 
@@ -107,17 +109,29 @@ def _candidates(signatures: np.ndarray, searched: np.ndarray, asking: np.ndarray
 
 
 def _same(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    correlation, brightness, colour = likeness(thumbnails[pairs[:, 0]], thumbnails[pairs[:, 1]])
-    return (correlation >= MIN_CORRELATION) & (brightness <= MAX_BRIGHTNESS_GAP) & (colour <= MAX_COLOUR_GAP)
+    first = thumbnails[pairs[:, 0]]
+    correlation, second = _aligned(first, thumbnails[pairs[:, 1]])
+    same = correlation >= MIN_CORRELATION
+    brightness, colour = _gaps(first[same], second[same])
+    same[same] = (brightness <= MAX_BRIGHTNESS_GAP) & (colour <= MAX_COLOUR_GAP)
+    return same
 
 
-def likeness(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Correlation and the widest gaps in brightness and colour, under each pair's best flip and turn."""
+def _aligned(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair's best correlation under flips and turns, and `second` in that pose."""
     grid = np.arange(THUMBNAIL**2).reshape(THUMBNAIL, THUMBNAIL)
     poses = np.stack([np.rot90(side, turns).ravel() for side in (grid, grid.T) for turns in range(4)])
     one, other = (_standardised(side @ TO_YCBCR[:, 0]).reshape(len(side), -1) for side in (first, second))
     correlations = np.stack([np.einsum("ij,ij->i", one, other.take(pose, axis=1)) for pose in poses])
     best = poses[correlations.argmax(axis=0)] + grid.size * np.arange(len(first))[:, None]
-    difference = first.reshape(-1, 3).astype(np.float32) - second.reshape(-1, 3).take(best.ravel(), axis=0)
-    gaps = np.abs(TO_YCBCR.T @ difference.T).reshape(3, len(first), -1).max(axis=2)
-    return correlations.max(axis=0), gaps[0], gaps[1:].max(axis=0)
+    return correlations.max(axis=0), second.reshape(-1, 3).take(best.ravel(), axis=0).reshape(second.shape)
+
+
+def _gaps(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair's widest gap in brightness, and in colour."""
+    from scipy.ndimage import morphological_gradient
+
+    one, other = first @ TO_YCBCR, second @ TO_YCBCR
+    contrast = np.minimum(*(morphological_gradient(side[..., 0], (1, 3, 3)) for side in (one, other)))
+    gaps = np.abs(one - other) - EDGE_ALLOWANCE * contrast[..., None]
+    return gaps[..., 0].max(axis=(1, 2)), gaps[..., 1:].max(axis=(1, 2, 3))

@@ -12,6 +12,9 @@ IMAGE_SUFFIXES = (
     *(".heic", ".heif", ".avif", ".ppm", ".pgm", ".jp2"),
 )
 TABLE_SUFFIXES = (".csv", ".tsv")
+RAW_SUFFIXES = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2")
+# A sweep that is started inside the data folder writes its figures there, and they are no class.
+STUDY_OUTPUT = {"study.yaml", "images.csv"}
 JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 
@@ -48,6 +51,8 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
             entries = [entry for entry in listing if not is_junk(entry.name)]
     except OSError as error:
         raise UserError(f"The folder {folder} cannot be listed: {error.strerror}.") from None
+    if prefix and {entry.name for entry in entries} >= STUDY_OUTPUT:
+        return
     for entry in entries:
         if entry.is_dir():
             yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))

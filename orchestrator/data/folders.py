@@ -8,6 +8,8 @@ from orchestrator.data.listing import NO_LABEL, Entry, Excluded, Listing, part_n
 
 # PlantVillage holds each photo three times over. Those folders are no classes.
 RENDERINGS = {"color", "grayscale", "segmented"}
+# Nor are train and test folders that hold images directly.
+UNLABELLED_PARTS = ({"train", "test"}, {"train", "validation"}, {"train", "validation", "test"})
 
 
 @dataclass
@@ -73,6 +75,8 @@ def _entries(top: Folder) -> Iterator[Entry]:
         yield from (Entry(path, top.name) for path in top.images)
     elif parts := _parts(top):
         yield from _parts_of_classes(parts)
+    elif {part_named(folder.name) for folder in folders} in UNLABELLED_PARTS:
+        return
     elif all(_parts(folder, of_classes=False) and not folder.images for folder in folders):
         for folder in folders:
             for part in folder.children.values():

@@ -1,13 +1,13 @@
 """From an image file to the picture that a viewer shows. Training and prediction both read through here."""
 
 import io
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -15,10 +15,10 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from orchestrator.data.files import is_image, walk
 from orchestrator.errors import UserError
 
-DECODER_VERSION = 1
+DECODER_VERSION = 2
 MAX_PIXELS = 250_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "HEIF", "AVIF", "PPM", "JPEG2000")
-# A JPEG is decoded at no less than this many times the size asked for, which leaves room to antialias.
+# An image is decoded at no less than this many times the size asked for, which leaves room to antialias.
 HEADROOM = 1.5
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -40,51 +40,80 @@ class UnreadableImage(UserError):
         return f"{self.name} cannot be read: {self.reason}."
 
 
+@dataclass(frozen=True)
+class Picture:
+    """A decoded image at 1/`scale` of its size, still to be turned and converted to sRGB."""
+
+    image: Image.Image
+    width: int
+    height: int
+    scale: int
+    orientation: int
+    profile: bytes
+
+    def square(self, size: int, profiled: bool = True) -> np.ndarray:
+        extent = (0, 0, self.width / self.scale, self.height / self.scale)
+        small = self.image.resize((size, size), Image.Resampling.BILINEAR, extent)
+        if (turn := UPRIGHT.get(self.orientation)) is not None:
+            small = small.transpose(turn)
+        if profiled and self.profile and (transform := _to_srgb(self.profile, small.mode)):
+            small = transform.apply(small)
+        return np.array(small if small.mode == "RGB" else small.convert("RGB"))
+
+    def save(self, path: Path) -> None:
+        facts = [self.width, self.height, self.scale, self.orientation]
+        profile = np.frombuffer(self.profile, np.uint8)
+        np.savez(path, pixels=np.asarray(self.image), mode=self.image.mode, facts=facts, profile=profile)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with np.load(path) as saved:
+            pixels, (width, height, scale, orientation) = saved["pixels"], saved["facts"].tolist()
+            image = Image.frombytes(str(saved["mode"]), pixels.shape[1::-1], pixels.tobytes())
+            return cls(image, width, height, scale, orientation, saved["profile"].tobytes())
+
+
 def find_images(folder: Path) -> list[Path]:
     return [folder / path for path in walk(folder) if is_image(path)]
 
 
 def load_image(source: str | Path | BinaryIO | Image.Image | np.ndarray, size: int) -> np.ndarray:
     """The whole picture, squashed to `size` × `size` × 3 sRGB bytes."""
-    if isinstance(source, Image.Image | np.ndarray):
-        with _reading("The image"):
-            return square(source if isinstance(source, Image.Image) else _from_array(source), size)
-    with opened(source) as image:
-        return square(image, size, reduce_on_load(image, size))
+    return decode(source, size).square(size)
 
 
-@contextmanager
-def opened(source: str | Path | BinaryIO) -> Iterator[Image.Image]:
-    """The image, not yet decoded. Whatever goes wrong inside the block is an `UnreadableImage`."""
-    name = str(source) if isinstance(source, str | Path) else "The image"
-    with _reading(name), Image.open(source, formats=_formats()) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        yield image
+def decode(source: str | Path | BinaryIO | Image.Image | np.ndarray, size: int) -> Picture:
+    """The picture, no larger than a square of `size` needs it."""
+    with _reading(str(source) if isinstance(source, str | Path) else "The image"):
+        if isinstance(source, Image.Image | np.ndarray):
+            return _reduced(source if isinstance(source, Image.Image) else _from_array(source), size)
+        with Image.open(source, formats=_formats()) as image:
+            width, height = image.size
+            if width * height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if image.format not in ("JPEG", "MPO"):
+                return _reduced(image, size)
+            scale = scale_for(width, height, size)
+            drafted = image.draft(None, (width // scale, height // scale))
+            image.load()
+            scale = round(width / drafted[1][2]) if drafted else 1
+            return Picture(image, width, height, scale, _orientation(image), _profile(image))
 
 
-def reduce_on_load(image: Image.Image, size: int) -> tuple[float, float, float, float] | None:
-    """Have a large JPEG decoded at 1/2, 1/4 or 1/8 scale. Gives the picture's extent at that scale."""
-    least = math.ceil(size * HEADROOM)
-    drafted = image.draft(None, (least, least)) if image.format in ("JPEG", "MPO") else None
-    return drafted[1] if drafted else None
+def scale_for(width: int, height: int, size: int) -> int:
+    """A JPEG decoder can skip most of its work at these scales."""
+    return next((scale for scale in (8, 4, 2) if min(width, height) >= scale * size * HEADROOM), 1)
 
 
-def square(
-    image: Image.Image,
-    size: int,
-    extent: tuple[float, float, float, float] | None = None,
-    profiled: bool = True,
-) -> np.ndarray:
-    """Turning and colour conversion come after the resize, where they cost little."""
-    image.load()
-    small = _opaque(image).resize((size, size), Image.Resampling.BILINEAR, extent)
-    if (turn := UPRIGHT.get(_orientation(image))) is not None:
-        small = small.transpose(turn)
-    profile = image.info.get("icc_profile") if profiled else None
-    if profile and (transform := _to_srgb(profile, small.mode)):
-        small = transform.apply(small)
-    return np.array(small if small.mode == "RGB" else small.convert("RGB"))
+def _reduced(image: Image.Image, size: int) -> Picture:
+    image.load()  # Some decoders turn the image upright here, and change its size and EXIF to match.
+    scale = scale_for(*image.size, size)
+    return Picture(_opaque(image).reduce(scale), *image.size, scale, _orientation(image), _profile(image))
+
+
+def _profile(image: Image.Image) -> bytes:
+    profile = image.info.get("icc_profile")
+    return profile if isinstance(profile, bytes) else b""
 
 
 def _orientation(image: Image.Image) -> int:

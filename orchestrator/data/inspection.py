@@ -15,7 +15,7 @@ import numpy as np
 
 from orchestrator.cache import cached, is_cached, write_array
 from orchestrator.data.files import counted
-from orchestrator.data.images import DECODER_VERSION, UnreadableImage, opened, reduce_on_load, square
+from orchestrator.data.images import DECODER_VERSION, Picture, UnreadableImage, decode
 from orchestrator.data.parallel import in_parallel
 from orchestrator.hashing import key_of
 from orchestrator.terminal.console import track
@@ -33,20 +33,25 @@ RECORD = np.dtype(
 )
 # Records are cached in shards, so that one new photo does not mean reading all the others again.
 SHARDS = 16
-SHARDED_FROM = 500
+SHARDED_FROM = 100
+# A photo this large is kept as it was decoded, at 1/8 scale, so that preparing it needs no second decode.
+KEPT_FROM_PIXELS = 4_000_000
 
 
-def inspect(files: list[str]) -> np.ndarray:
-    """A `RECORD` per file. Its `problem` is empty if the file is readable."""
+def inspect(files: list[str]) -> tuple[np.ndarray, dict[str, Path]]:
+    """A `RECORD` per file, with an empty `problem` if it is readable; and the kept pictures, by digest."""
     shards = _shards(files)
     unseen = sum(len(rows) for name, rows in shards.items() if not is_cached("inspections", name))
     records = np.empty(len(files), RECORD)
+    reduced: dict[str, Path] = {}
     ticks = cast(Generator, track(range(unseen), f"Checking {counted(unseen, 'image')}", unseen))
     with closing(ticks):
         for name, rows in shards.items():
             build = partial(_write_records, [files[row] for row in rows], ticks)
-            records[rows] = np.load(cached("inspections", name, build, len(rows) * RECORD.itemsize))
-    return records
+            folder = cached("inspections", name, build, len(rows) * RECORD.itemsize)
+            records[rows] = np.load(folder / "records.npy")
+            reduced |= {path.stem: path for path in folder.glob("*.npz")}
+    return records, reduced
 
 
 def read_bytes(file: str) -> tuple[bytes, str]:
@@ -68,7 +73,7 @@ def _shards(files: list[str]) -> dict[str, list[int]]:
     for row, file in enumerate(files):
         shards[zlib.crc32(os.fsencode(file)) % count].append(row)
     return {
-        key_of(DECODER_VERSION, str(RECORD), [stamp(files[row]) for row in rows]) + ".npy": rows
+        key_of(DECODER_VERSION, str(RECORD), [stamp(files[row]) for row in rows]): rows
         for rows in shards.values()
     }
 
@@ -82,22 +87,25 @@ def stamp(file: str) -> str:
     return f"{file} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
-def _write_records(files: list[str], ticks: Iterator[int], path: Path) -> None:
+def _write_records(files: list[str], ticks: Iterator[int], folder: Path) -> None:
     def records() -> Iterator[np.ndarray]:
-        for record in in_parallel(_record, files):
+        for record, picture in in_parallel(_look_at, files):
             next(ticks, None)
+            if picture:
+                picture.save(folder / f"{record['digest'].item().decode()}.npz")
             yield record
 
-    write_array(path, (len(files),), RECORD, records())
+    folder.mkdir()
+    write_array(folder / "records.npy", (len(files),), RECORD, records())
 
 
-def _record(file: str) -> np.ndarray:
+def _look_at(file: str) -> tuple[np.ndarray, Picture | None]:
     try:
         content, digest = read_bytes(file)
-        with opened(io.BytesIO(content)) as image:
-            width, height = image.size
-            # Most tools drop the colour profile when they save a copy, and leave the numbers as they were.
-            thumbnail = square(image, THUMBNAIL, reduce_on_load(image, THUMBNAIL), profiled=False)
-        return np.array((digest, "", width, height, thumbnail), RECORD)
+        picture = decode(io.BytesIO(content), THUMBNAIL)
     except UnreadableImage as error:
-        return np.array(("", error.reason.encode("ascii", "replace"), 0, 0, 0), RECORD)
+        return np.array(("", error.reason.encode("ascii", "replace"), 0, 0, 0), RECORD), None
+    # Most tools drop the colour profile when they save a copy, and leave the numbers as they were.
+    thumbnail = picture.square(THUMBNAIL, profiled=False)
+    record = np.array((digest, "", picture.width, picture.height, thumbnail), RECORD)
+    return record, picture if picture.width * picture.height >= KEPT_FROM_PIXELS else None

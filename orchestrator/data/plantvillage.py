@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from orchestrator.cache import cache_dir, cached, is_cached
+from orchestrator.cache import DISK_FULL, cache_dir, cached, is_cached
 from orchestrator.data.archive import open_archive
 from orchestrator.data.files import is_image
 from orchestrator.data.listing import Entry
@@ -66,48 +66,52 @@ def is_downloaded() -> bool:
 
 def download() -> Path:
     """The folder that holds `raw/color` and the leaf map, fetched on first use."""
-    return cached("plantvillage", RELEASE.revision, _build, size=2 * RELEASE.archive_bytes)
+    return cached("plantvillage", RELEASE.revision, _build, size=RELEASE.archive_bytes * 3 // 2)
 
 
 def _build(folder: Path) -> None:
     say(f"Downloading {CREDIT}: {RELEASE.archive_bytes / 1e9:.1f} GB, once.")
     # Outside the entry, so that what an interrupted run fetched is still there for the next.
     downloads = cache_dir() / "plantvillage" / ".download"
+    downloads.mkdir(exist_ok=True)
     leaf_map = _fetch(LEAF_MAPS[0], RELEASE.leaf_map_sha256, downloads)
-    with open_archive(_fetch("data.zip", RELEASE.archive_sha256, downloads)) as archive:
+    packed = _fetch("data.zip", RELEASE.archive_sha256, downloads, RELEASE.archive_bytes)
+    with open_archive(packed) as archive:
         archive.unpack([path for path in archive.members if "raw/color/" in path and is_image(path)], folder)
     shutil.copyfile(leaf_map, folder / LEAF_MAPS[1])
     shutil.rmtree(downloads)
 
 
-def _fetch(name: str, sha256: str, folder: Path) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download
+def _fetch(name: str, sha256: str, folder: Path, size: int | None = None) -> Path:
+    """A file of known `size` goes on from where the last run stopped, which `hf_hub_download` does not do."""
+    from huggingface_hub.file_download import hf_hub_url, http_get
 
-    try:
-        hf_hub_download(
-            RELEASE.repository,
-            name,
-            repo_type="dataset",
-            revision=RELEASE.revision,
-            local_dir=folder,
-            endpoint=os.environ.get("HF_ENDPOINT"),
-            token=False,
-        )
-    except Exception as error:  # The hub's own errors, its HTTP library's and the system's share no base.
-        cause = f"{type(error).__name__}: {str(error).partition('. ')[0]}"
-        raise UserError(
-            f"PlantVillage could not be downloaded ({cause}). "
-            "Run the command again when online, pass a local copy with --data FOLDER, "
-            "or try generated leaves with --data demo."
-        ) from error
-    if file_digest(folder / name) != sha256:
-        shutil.rmtree(folder)
+    url = hf_hub_url(
+        RELEASE.repository,
+        name,
+        repo_type="dataset",
+        revision=RELEASE.revision,
+        endpoint=os.environ.get("HF_ENDPOINT"),
+    )
+    path = folder / Path(name).name
+    with path.open("ab" if size and path.exists() and path.stat().st_size <= size else "wb") as file:
+        try:
+            http_get(url, file, resume_size=file.tell(), expected_size=size, displayed_filename=name)
+        except Exception as error:  # The hub's errors and those of its HTTP library share no base.
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
+                raise
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise UserError(
+                f"PlantVillage could not be downloaded ({cause}). Run the command again when online, "
+                "pass a local copy with --data FOLDER, or try generated leaves with --data demo."
+            ) from error
+    if file_digest(path) != sha256:
+        path.unlink()
         raise UserError(
             f"The downloaded {name} fails its checksum, and was deleted. "
             "Run the command again, or pass a local copy with --data FOLDER."
         )
-    return folder / name
+    return path
 
 
 def with_leaves(entries: list[Entry], map_name: str, read: Callable[[str], bytes]) -> list[Entry]:

@@ -100,7 +100,7 @@ def _at_most(entries: list[Entry], per_class: int) -> list[Entry]:
     piles = defaultdict(list)
     for entry in entries:
         piles[entry.label, entry.part].append(entry)
-    ranked = defaultdict(list)
+    ranked: dict[str, list[tuple[float, Entry]]] = defaultdict(list)
     for (label, _), pile in piles.items():
         pile.sort(key=lambda entry: hashlib.sha256(os.fsencode(entry.path.rpartition("/")[2])).digest())
         ranked[label] += [(rank / len(pile), entry) for rank, entry in enumerate(pile)]

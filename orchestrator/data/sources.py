@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.cache import cached
 from orchestrator.data import plantvillage
 from orchestrator.data.archive import open_archive
-from orchestrator.data.files import is_image, is_table, some, walk
+from orchestrator.data.files import RAW_SUFFIXES, counted, is_image, is_table, some, walk
 from orchestrator.data.folders import read_folders
 from orchestrator.data.inspection import stamp
 from orchestrator.data.listing import Listing, part_named
@@ -106,7 +106,12 @@ def _zip(file: Path, spec: DataSpec, unpack: bool) -> Listing:
 
 
 def _by_folders(paths: list[str], name: str) -> Listing:
-    return read_folders([path for path in paths if is_image(path)], name)
+    listing = read_folders([path for path in paths if is_image(path)], name)
+    if raw := [path for path in paths if path.lower().endswith(RAW_SUFFIXES)]:
+        listing.notes.append(
+            f"Left out {counted(len(raw), 'camera raw file')}, a format not read: {some(raw)}."
+        )
+    return listing
 
 
 def _table_among(paths: list[str], by_folders: Listing, spec: DataSpec) -> str | None:

@@ -156,8 +156,7 @@ def _too_small(classes: tuple[str, ...], pool: _Pool, parts: int) -> UserError:
         remedy = "Add photos of other leaves, use finer groups, or leave it out with `classes`."
     also = [f"'{classes[other]}'" for other in others if len(pool.queues[other]) < parts]
     return UserError(
-        f"The class '{classes[label]}' has {has}. {needs} to reach every part of the split. "
-        + remedy
+        f"The class '{classes[label]}' has {has}. {needs} to reach every part. {remedy}"
         + (f" Also too small: {some(also, 10)}." if also else "")
     )
 

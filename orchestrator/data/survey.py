@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class Survey:
     files: list[str]
     records: np.ndarray
     rows: np.ndarray
+    reduced: dict[str, Path]
 
     def column(self, name: str) -> np.ndarray:
         """One field of the inspection records."""
@@ -89,17 +91,15 @@ def survey(spec: DataSpec) -> Survey:
     listing = list_source(spec)
     root = os.path.join(listing.root, "")  # noqa: PTH118 - a prefix, to spare a Path per image
     files = [entry.path if entry.path.startswith("/") else root + entry.path for entry in listing.entries]
-    records = inspect(files)
+    records, reduced = inspect(files)
     failed = records["problem"] != b""
     unreadable = [item for item in listing.excluded if item.reason == NOT_FOUND]
     for row in np.flatnonzero(failed):
         path, label, *_ = listing.entries[row]
         unreadable.append(Excluded(path, label, f"unreadable: {records['problem'][row].decode()}"))
     rows = np.flatnonzero(~failed)
-    kept = rows.tolist()
-    return Survey(
-        listing, unreadable, [listing.entries[at] for at in kept], [files[at] for at in kept], records, rows
-    )
+    entries = [listing.entries[row] for row in rows]
+    return Survey(listing, unreadable, entries, [files[row] for row in rows], records, rows, reduced)
 
 
 def _highest(values: np.ndarray, sets: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -42,7 +42,7 @@ class ImageIndex:
             return [wanted]
         if wanted.startswith(("../", "/")) and is_image(wanted) and self.exists(wanted):
             return [wanted]
-        tail = "/" + _folded(wanted)
+        tail = "/" + _folded(wanted).replace("../", "")
         named = self.by_name.get(tail.rpartition("/")[2], [])
         return (
             [path for spelling, path in named if spelling == tail]
@@ -100,7 +100,7 @@ def read_table(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> 
     notes = []
     if group is not None and not spec.group_column:
         notes.append(f"Images that share a '{table.header[group]}' in {name} stay in one part.")
-    if unlisted := sorted(index.paths - {item.path for item in (*entries, *excluded)}):
+    if unlisted := sorted(index.paths - {item.path for item in entries} - {item.path for item in excluded}):
         notes.append(f"Left out {counted(len(unlisted), 'image')} with no row in {name}: {some(unlisted)}.")
     return Listing(sorted(set(entries)), excluded, notes)
 
@@ -129,7 +129,7 @@ def _parse(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> Tabl
     return Table(name, rows[start], [row for row in rows[start + 1 :] if row != rows[start]])
 
 
-def _reader(text: str, delimiter: str) -> "csv._reader":
+def _reader(text: str, delimiter: str) -> Iterator[list[str]]:
     return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
 
 
