@@ -4,8 +4,8 @@
     python benchmarks/data.py scale     # catalogue and find copies at 54,000 and at 540,000 images
     python benchmarks/data.py photos    # 12 MP photos, against a full decode and resize
 
-Each measurement is a new process with a cache of its own, and includes Python's start. Images are generated in
-a temporary folder, or kept for the next run in `--images`. One in a hundred is a flipped, re-encoded copy,
+Each measurement is a new process with a cache of its own, and includes Python's start. Images are generated
+in a temporary folder, or kept for the next run in `--images`. One in a hundred is a flipped, re-encoded copy,
 and each row says how many copies were found.
 """
 
@@ -29,13 +29,13 @@ SIZE = 224
 
 
 def leaf(number: int, shape: tuple[int, int], grain: np.ndarray) -> np.ndarray:
-    """A shaded leaf near the middle of a shaded card, so that the pictures resemble each other as lab photos do."""
+    """A shaded leaf near the middle of a card, so that the pictures are as alike as lab photos are."""
     import cv2
 
     rng = np.random.default_rng(number)
     card = np.clip(150 + rng.normal(0, 12, (4, 4, 1)) + rng.normal(0, 6, 3), 0, 255).astype(np.uint8)
     picture = cv2.resize(card, (64, 64))
-    blade = np.clip([70, 120, 60] + rng.normal(0, 18, (6, 6, 1)), 0, 255).astype(np.uint8)
+    blade = np.clip(rng.normal(0, 18, (6, 6, 1)) + np.array([70, 120, 60]), 0, 255).astype(np.uint8)
     mask = np.zeros((64, 64), np.uint8)
     cv2.ellipse(mask, (rng.normal(32, 3, 2), rng.uniform((36, 22), (60, 44)), rng.uniform(0, 180)), 1, -1)
     picture = cv2.copyTo(cv2.resize(blade, (64, 64)), mask, picture)
@@ -107,7 +107,8 @@ def prepare(images: Path, cache: Path, count: int = 54_000, side: int = 256) -> 
         measure(f"{count:,} images of {side} px, {run} time", "prepare", folder, cache)
 
 
-def scale(images: Path, cache: Path, count: int = 54_000, side: int = 256) -> None:
+def scale(images: Path, cache: Path, count: int = 54_000, side: int = 64) -> None:
+    """Small images are cheaper to make, and the harder case: less linear decoding hides the copy search."""
     folders = {number: generate(images, number, (side, side)) for number in (count, 10 * count)}
     small, large = (
         measure(f"{number:,} images of {side} px", "catalogue", folder, cache)
@@ -121,9 +122,7 @@ def photos(images: Path, cache: Path, count: int = 200, side: int = PHOTO[0]) ->
     megabytes = sum(file.stat().st_size for file in folder.glob("*/*.jpg")) / count / 1e6
     stock = measure(f"{count} photos of {megabytes:.1f} MB, full decode and resize", "stock", folder, cache)
     ours = measure("The same, catalogued and prepared", "prepare", folder, cache)
-    print(
-        f"{stock['wall'] / ours['wall']:.1f} times as fast; {stock['cpu'] / ours['cpu']:.1f} times by CPU time"
-    )
+    print(f"{stock['wall'] / ours['wall']:.1f} times as fast; by CPU time, {stock['cpu'] / ours['cpu']:.1f}")
 
 
 def main() -> None:

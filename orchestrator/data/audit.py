@@ -110,7 +110,7 @@ def _sets(found: Survey, ids: np.ndarray, chosen: np.ndarray) -> list[list[str]]
     sets = defaultdict(list)
     for row in np.flatnonzero(chosen):
         sets[ids[row]].append(found.entries[row].path)
-    return sorted(sets.values())
+    return sorted(map(sorted, sets.values()))
 
 
 def _split_refusals(found: Survey) -> list[str]:

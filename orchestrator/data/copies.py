@@ -58,7 +58,7 @@ def _families(thumbnails: np.ndarray, rows: np.ndarray) -> np.ndarray:
     families = np.arange(len(rows))
     searched = asking = np.flatnonzero(signatures.any(axis=1))
     links = np.empty((0, 2), int)
-    while len(asking):
+    while len(asking) and len(searched) > 1:
         pairs = _candidates(signatures, searched, asking)
         same = [_same(thumbnails, rows[pairs[at : at + CHUNK]]) for at in range(0, len(pairs), CHUNK)]
         if not len(pairs) or not len(found := pairs[np.concatenate(same)]):
@@ -94,7 +94,10 @@ def _standardised(grey: np.ndarray) -> np.ndarray:
 def _candidates(signatures: np.ndarray, searched: np.ndarray, asking: np.ndarray) -> np.ndarray:
     from scipy.spatial import KDTree
 
+    # Turned to their principal axes, along which the tree cuts best, and asked in the tree's own order.
+    signatures = signatures @ np.linalg.eigh(np.cov(signatures, rowvar=False))[1]
     tree = KDTree(signatures[searched], leafsize=32)
+    asking = searched[tree.indices][np.isin(searched[tree.indices], asking)]
     # With `eps` the search is exact out to half the radius, where copies lie, and skips much of the rest.
     _, nearest = tree.query(
         signatures[asking],

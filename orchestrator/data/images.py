@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -87,7 +87,9 @@ def decode(source: str | Path | BinaryIO | Image.Image | np.ndarray, size: int) 
     with _reading(str(source) if isinstance(source, str | Path) else "The image"):
         if isinstance(source, Image.Image | np.ndarray):
             return _reduced(source if isinstance(source, Image.Image) else _from_array(source), size)
-        with Image.open(source, formats=_formats()) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that EXIF turns.
+        stream = Path(source).open("rb") if isinstance(source, str | Path) else nullcontext(source)  # noqa: SIM115
+        with stream as file, Image.open(file, formats=_formats()) as image:
             width, height = image.size
             if width * height > MAX_PIXELS:
                 raise Image.DecompressionBombError

@@ -7,6 +7,7 @@ stop, so a smaller test set is the beginning of a larger one.
 
 import heapq
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -30,24 +31,33 @@ class Parts:
 
 def split(catalogue: Catalogue, cohort: Cohort, seed: int, draw: int) -> Parts:
     """`draw` picks the validation images where the split names none. It never changes the test set."""
-    groups = catalogue.groups if cohort.grouping == "auto" else np.arange(len(catalogue))
-    share = cohort.validation
+    groups, share = _groups(catalogue, cohort), cohort.validation
     if cohort.split == "given":
         train, validation, test = _given(catalogue)
         if len(validation):
             return Parts(train, validation, test)
         _, anchors = _anchored(catalogue, groups, train, 2, seed)
     else:
-        everything = np.arange(len(catalogue))
-        pool, anchors = _anchored(catalogue, groups, everything, 3, seed)
-        in_test = np.isin(groups, pool.take(cohort.shares[-1], anchors))
-        train, test, anchors = everything[~in_test], everything[in_test], anchors[1:]
+        in_test, anchors = _test_set(catalogue, cohort, seed)
+        train, test = np.flatnonzero(~in_test), np.flatnonzero(in_test)
         if len(cohort.shares) == 3:
             share, draw = cohort.shares[1] / sum(cohort.shares[:2]), 0
     pool = _Pool(catalogue.labels[train], groups[train], seed_of("validation", seed, draw))
     # The seed's own anchors are known to work, so no draw can fail.
     in_validation = np.isin(groups[train], pool.take(share, pool.anchors(2) or anchors))
     return Parts(train[~in_validation], train[in_validation], test)
+
+
+def _groups(catalogue: Catalogue, cohort: Cohort) -> np.ndarray:
+    return catalogue.groups if cohort.grouping == "auto" else np.arange(len(catalogue))
+
+
+@lru_cache(maxsize=8)
+def _test_set(catalogue: Catalogue, cohort: Cohort, seed: int) -> tuple[np.ndarray, list[list[int]]]:
+    """Which images are tested on, and the anchors that are left for validation and training."""
+    groups = _groups(catalogue, cohort)
+    pool, anchors = _anchored(catalogue, groups, np.arange(len(catalogue)), 3, seed)
+    return np.isin(groups, pool.take(cohort.shares[-1], anchors)), anchors[1:]
 
 
 class _Pool:
@@ -164,7 +174,7 @@ def _too_small(classes: tuple[str, ...], pool: _Pool, parts: int) -> UserError:
 def _given(catalogue: Catalogue) -> list[np.ndarray]:
     if catalogue.given is None:
         raise UserError(
-            f"split: 'given' needs train and test folders, or a column of parts, and {catalogue.name} has none. "
+            f"split: 'given' needs train and test folders, or a column of parts; {catalogue.name} has none. "
             "Use a split such as 80/20."
         )
     parts = [np.flatnonzero(catalogue.given == part) for part in PARTS]

@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import pytest
+from PIL import Image
+from ruamel.yaml import YAML
+
+from orchestrator.data.audit import audit, describe
+from orchestrator.data.starter import starter_study
+from orchestrator.errors import UserError
+from orchestrator.study.source import DataSpec
+from tests.data.pictures import class_paths, grouped_names, picture, read, save, spec, write
+
+
+def test_every_fault_is_found_and_named(tmp_path):
+    write(tmp_path, class_paths("train/", numbers=range(4)) + class_paths("train/", ["rust"], range(10, 30)))
+    write(tmp_path, [*class_paths("test/", numbers=[3, 4]), "train/healthy/rust0.jpg"])
+    save(picture("wide", (90, 60)), tmp_path / "train" / "rust" / "wide.png")
+    (tmp_path / "train" / "rust" / "empty.jpg").touch()
+    findings = json.loads(json.dumps(audit(spec(tmp_path))))
+    assert findings["classes"]["healthy"] == {"images": 7, "groups": 6, "train": 5, "test": 2}
+    assert (findings["images"], findings["usable"], findings["imbalance"]) == (34, 30, 3.86)
+    assert (findings["sizes"]["smallest"], findings["sizes"]["largest"]) == ([48, 48], [90, 60])
+    assert findings["double_labels"] == [["train/healthy/rust0.jpg", "train/rust/rust0.jpg"]]
+    assert findings["straddling_groups"][1] == ["test/rust/rust3.jpg", "train/rust/rust3.jpg"]
+    assert (len(findings["copies"]), findings["refusals"], findings["group_hints"]) == (3, [], [])
+    for words in ("empty.jpg", "rust0.jpg", "2 groups in more than one", "3.9 times", "would use 30"):
+        assert words in describe(findings)
+
+
+@pytest.mark.parametrize(
+    ("good", "empty", "reason"),
+    [
+        (class_paths(classes=["rust"]), [], "one class only"),
+        (class_paths(), ["rust/a.jpg"], "more than 5%"),
+        ([], ["a/1.jpg", "b/2.jpg"], "2 of 2 images"),
+        ([*class_paths(), "scab/1.jpg"], [], "'scab' has 1 image"),
+    ],
+)
+def test_data_that_a_sweep_refuses_is_still_described(tmp_path, good, empty, reason):
+    write(tmp_path, good + empty)
+    for path in empty:
+        (tmp_path / path).write_bytes(b"")
+    findings = audit(spec(tmp_path))
+    assert findings["images"] == len(good)
+    assert reason in describe(findings)
+    with pytest.raises(UserError, match=reason):
+        starter_study(spec(tmp_path), tmp_path / "study.yaml", 0, 2)
+
+
+@pytest.mark.parametrize("telling", [True, False])
+def test_the_background_test_sees_only_the_border(tmp_path, telling):
+    for label, colour in (("a", "red"), ("b", "blue")):
+        for number in range(25):
+            photo = Image.new("RGB", (48, 48), colour) if telling else picture((label, number))
+            photo.paste(picture((label, number), (24, 24)) if telling else colour, (12, 12, 36, 36))
+            save(photo, tmp_path / label / f"{number}.png")
+    result = audit(spec(tmp_path))["background"]
+    assert (result["chance"], result["above_chance"]) == (0.5, telling)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["rust/IMG_4575.JPG", "rust/IMG_4575_4.JPG", "rust/IMG_4575 (2).jpg", "rust/IMG_4575_crop.png"],
+        ["rust/a_Plant-3.jpg", "rust/b_Plant-3.jpg"],
+        ["rust/x_jpg.rf.0a.jpg", "rust/x_jpg.rf.1b.jpg"],
+    ],
+)
+def test_names_that_hint_at_groups_give_a_pattern_that_works(tmp_path, names):
+    write(tmp_path, [*class_paths(numbers=range(4)), *names, "rust/IMG_4576.JPG"])
+    pattern = audit(spec(tmp_path))["group_hints"][0]["group_pattern"]
+    assert grouped_names(read(tmp_path, group_pattern=pattern)) == [{name[5:] for name in names}]
+    assert started(spec(tmp_path), tmp_path / "study.yaml")["data"] == {
+        "source": ".",
+        "group_pattern": pattern,
+    }
+
+
+def started(source, target, gpus=0):
+    return YAML(typ="safe").load(starter_study(source, target, gpus, 2))
+
+
+@pytest.mark.parametrize("name", ["my photos: #1", "2024", "demo", "true", "it's"])
+def test_a_starter_study_names_its_data_from_its_own_folder(tmp_path, name):
+    root = write(tmp_path / name, class_paths())
+    for folder in (tmp_path, tmp_path / "studies"):
+        study = started(spec(root), folder / "study.yaml")
+        assert DataSpec.model_validate(study["data"]).anchored(folder) == spec(root)
+        assert isinstance(study["name"], str)
+
+
+def test_a_starter_study_suits_the_data_and_the_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATE_CACHE", str(tmp_path / "cache"))
+    root = write(tmp_path / "data", class_paths("train/") + class_paths("test/", numbers=[9]))
+    shutil.copytree(
+        write(tmp_path / "more", class_paths("train/", ["rust"], range(10, 30))), root, dirs_exist_ok=True
+    )
+    study = started(spec(root), tmp_path / "study.yaml")
+    assert study["metric"] == "macro_f1"
+    assert study["train"] == {"split": "given", "image_size": 64, "epochs": 20, "class_weights": "balanced"}
+    cpu, gpu = (started(spec("plantvillage"), tmp_path / "study.yaml", gpus) for gpus in (0, 1))
+    assert (cpu["data"], cpu["train"]["freeze"], gpu["train"]["image_size"]) == ("plantvillage", True, 224)
+    assert "freeze" not in gpu["train"] and gpu["trials"] > cpu["trials"]
