@@ -1,6 +1,7 @@
 """What a source says about its images before any of them is opened."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -39,6 +40,11 @@ class Listing:
     name: str = ""
     credit: str = ""
     synthetic: bool = False
+
+
+def folded(name: str) -> str:
+    """Equal for spellings of a label, group or heading that differ in case, Unicode form or a full stop."""
+    return unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".\0")
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,6 @@
 """Applies `classes`, `per_class` and `group_pattern` to a listing, before any file is opened."""
 
 import hashlib
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -10,7 +9,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from orchestrator.data.files import counted, some
-from orchestrator.data.listing import PARTS, Entry, Listing
+from orchestrator.data.listing import PARTS, Entry, Listing, folded
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study.source import DataSpec
 
@@ -37,17 +36,13 @@ def matching_classes(labels: Collection[str], patterns: tuple[str, ...]) -> set[
         raise UserError("classes: the list is empty. Name two classes or more, or leave the key out.")
     wanted = set()
     for pattern in patterns:
-        found = {label for label in labels if _folded(label) == _folded(pattern)}
-        found = found or {label for label in labels if fnmatchcase(_folded(label), _folded(pattern))}
+        found = {label for label in labels if folded(label) == folded(pattern)}
+        found = found or {label for label in labels if fnmatchcase(folded(label), folded(pattern))}
         if not found:
             advice = did_you_mean(pattern, sorted(labels))
             raise UserError(f"classes: '{pattern}' matches no class. {advice}".strip())
         wanted |= found
     return wanted
-
-
-def _folded(label: str) -> str:
-    return unicodedata.normalize("NFC", label).strip().casefold()
 
 
 def _one_spelling(listing: Listing) -> Listing:
@@ -57,14 +52,18 @@ def _one_spelling(listing: Listing) -> Listing:
     names, notes = {}, []
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
         # A byte that is no text could not be written to the tables or the model.
-        tidy = unicodedata.normalize("NFC", os.fsencode(label).decode(errors="backslashreplace")).strip()
-        names[label] = chosen.setdefault(_folded(label), tidy)
+        tidy = unicodedata.normalize("NFC", _bytes(label).decode(errors="backslashreplace")).strip()
+        names[label] = chosen.setdefault(folded(label), tidy)
         if names[label] != tidy:
             notes.append(f"Read the class '{tidy}' as '{names[label]}'.")
     if all(label == name for label, name in names.items()):
         return listing
     entries = [entry._replace(label=names[entry.label]) for entry in listing.entries]
     return replace(listing, entries=entries, notes=listing.notes + notes)
+
+
+def _bytes(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
 
 
 def group_in(path: str, pattern: re.Pattern[str]) -> str:
@@ -102,7 +101,7 @@ def _at_most(entries: list[Entry], per_class: int) -> list[Entry]:
         piles[entry.label, entry.part].append(entry)
     ranked: dict[str, list[tuple[float, Entry]]] = defaultdict(list)
     for (label, _), pile in piles.items():
-        pile.sort(key=lambda entry: hashlib.sha256(os.fsencode(entry.path.rpartition("/")[2])).digest())
+        pile.sort(key=lambda entry: hashlib.sha256(_bytes(entry.path.rpartition("/")[2])).digest())
         ranked[label] += [(rank / len(pile), entry) for rank, entry in enumerate(pile)]
     return sorted(entry for pile in ranked.values() for _, entry in sorted(pile)[:per_class])
 

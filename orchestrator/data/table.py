@@ -4,14 +4,13 @@ import csv
 import io
 import posixpath
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from orchestrator.data.files import counted, is_image, some
-from orchestrator.data.listing import NO_LABEL, NOT_FOUND, Entry, Excluded, Listing, part_named
+from orchestrator.data.listing import NO_LABEL, NOT_FOUND, Entry, Excluded, Listing, folded, part_named
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study.source import DataSpec
 
@@ -33,7 +32,7 @@ class ImageIndex:
         self.paths, self.exists = set(paths), exists
         self.by_name = defaultdict(list)
         for path in paths:
-            for spelling in (_folded(path), _folded(path).rpartition(".")[0]):
+            for spelling in (folded(path), folded(path).rpartition(".")[0]):
                 self.by_name[spelling.rpartition("/")[2]].append((f"/{spelling}", path))
 
     def find(self, cell: str) -> list[str]:
@@ -42,7 +41,7 @@ class ImageIndex:
             return [wanted]
         if wanted.startswith(("../", "/")) and is_image(wanted) and self.exists(wanted):
             return [wanted]
-        tail = "/" + _folded(wanted).replace("../", "")
+        tail = "/" + folded(wanted).replace("../", "")
         named = self.by_name.get(tail.rpartition("/")[2], [])
         return (
             [path for spelling, path in named if spelling == tail]
@@ -125,8 +124,14 @@ def _parse(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> Tabl
         )
     start = _header_row(rows[:first], spec)
     if start is None:
-        return Table(name, [str(at + 1) for at in range(width)], rows)
-    return Table(name, rows[start], [row for row in rows[start + 1 :] if row != rows[start]])
+        return Table(name, [str(at + 1) if any(row[at] for row in rows) else "" for at in range(width)], rows)
+    header, headed = rows[start], max(at + 1 for at, cell in enumerate(rows[start]) if cell)
+    if overlong := next((row for row in rows[start:] if any(row[headed:])), None):
+        raise UserError(
+            f"A row of {name} has more cells than its header: {delimiter.join(overlong)}. "
+            f"Give every column a heading, and put quotes around text that holds '{delimiter}'."
+        )
+    return Table(name, header, [row for row in rows[start:] if row != header])
 
 
 def _reader(text: str, delimiter: str) -> Iterator[list[str]]:
@@ -156,7 +161,6 @@ def _header_row(rows: list[list[str]], spec: DataSpec) -> int | None:
 def _columns(table: Table, index: ImageIndex, spec: DataSpec) -> tuple[int, int, int | None, int | None]:
     """Where the image, the label, the group and the part are."""
     asked = {key: getattr(spec, key) for key in ("image_column", "label_column", "group_column")}
-    no_groups = spec.group_column == "none"
     found = {key: table.named(key, name) for key, name in asked.items() if name and name != "none"}
 
     def free() -> list[int]:
@@ -169,9 +173,13 @@ def _columns(table: Table, index: ImageIndex, spec: DataSpec) -> tuple[int, int,
         if "part" not in found and _holds_parts(table, at, found["image_column"]):
             found["part"] = at
     if "label_column" not in found:
-        rest = [at for at in free() if table.header[at] and at not in table.usual("group_column", free())]
+        rest = [at for at, name in enumerate(table.header) if name and at not in found.values()]
         found["label_column"] = table.only("label_column", table.usual("label_column", rest) or rest)
-    if "group_column" not in found and not no_groups and (groups := table.usual("group_column", free())):
+    if (
+        "group_column" not in found
+        and spec.group_column != "none"
+        and (groups := table.usual("group_column", free()))
+    ):
         found["group_column"] = table.only("group_column", groups)
     return found["image_column"], found["label_column"], found.get("group_column"), found.get("part")
 
@@ -200,12 +208,8 @@ def _holds_parts(table: Table, column: int, image: int) -> bool:
 
 
 def _group(cell: str) -> str:
-    return f"column {_folded(cell)}"
-
-
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
+    return f"column {folded(cell)}"
 
 
 def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]", "", _folded(heading))
+    return re.sub(r"[\W_]", "", folded(heading))

@@ -46,6 +46,7 @@ FORMS = {
     "extension case": CLEAN.replace(".jpg", ".JPG"),
     "spaces and quotes": CLEAN.replace(",", ' , "').replace("\n", '"\n'),
     "pandas index": ",image,label\n" + "".join(f"{at},{a},{b}\n" for at, (a, b) in enumerate(ROWS[::-1])),
+    "label spelling": CLEAN.replace("NA", "na.", 1).replace("NA", "\uff2e\uff21", 1),
     "row twice": CLEAN + "photos/0.jpg,01\n",
     "extra column": with_column("severity", lambda at: at % 4),
 }
@@ -57,7 +58,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(table, form):
     assert sorted(zip(found.paths, [found.classes[label] for label in found.labels], strict=True)) == sorted(
         ROWS
     )
-    assert (found.excluded, found.notes, found.given) == ([], [], None)
+    assert (found.excluded, found.given, len(found.notes)) == ([], None, 2 * (form == "label spelling"))
 
 
 def test_a_table_is_found_in_a_folder_or_a_zip_and_may_lie_apart_from_its_images(table, tmp_path):
@@ -81,6 +82,17 @@ def test_ambiguous_columns_are_listed(table):
     with pytest.raises(UserError, match="Did you mean 'stress'"):
         read(path, label_column="stres")
     assert read(path, label_column="STRESS").classes == LABELS
+
+
+def test_an_empty_label_column_is_not_replaced_by_another(table):
+    with pytest.raises(UserError, match="no labelled images"):
+        read(table("image,label,date\n" + "".join(f"{path},,{label}\n" for path, label in ROWS)))
+
+
+def test_an_unquoted_comma_does_not_cut_a_label_short(table):
+    with pytest.raises(UserError, match=r"more cells than its header: photos/2\.jpg,Pepper,_bell"):
+        read(table(CLEAN.replace("NA", "Pepper,_bell")))
+    assert "Pepper,_bell" in read(table(CLEAN.replace("NA", '"Pepper,_bell"'))).classes
 
 
 def test_an_id_that_fits_two_files_is_not_guessed(table, tmp_path):
