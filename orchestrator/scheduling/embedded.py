@@ -1,0 +1,52 @@
+"""A private Ray instance that listens on loopback only and contacts nobody.
+
+Import this module before `ray`, which reads some of these switches once, at its own import.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+os.environ.update(
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Despite its name, this is the switch for loopback-only.
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+)
+
+import ray
+
+from orchestrator.errors import UserError
+
+
+@contextmanager
+def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
+    """Run Ray for the length of the block. Yields a scratch folder that is removed afterwards."""
+    if ray.is_initialized():
+        raise UserError("Ray is already running in this process. Call ray.shutdown() before the sweep.")
+    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
+        raise UserError(
+            "Ray was imported before orchestrator and would listen on the network. Remove that import, "
+            "or set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before it."
+        )
+    # Ray's sockets live here, and a socket's path may have 107 bytes at most.
+    scratch = Path(tempfile.mkdtemp(prefix="ray", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
+    try:
+        # The API server probes cloud metadata addresses even with the dashboard and usage statistics off.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                include_dashboard=False,
+                log_to_driver=False,
+                configure_logging=False,
+                _temp_dir=str(scratch),
+            )
+        yield scratch
+    finally:
+        ray.shutdown()
+        shutil.rmtree(scratch, ignore_errors=True)
