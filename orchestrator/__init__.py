@@ -1,1 +1,34 @@
 """Fair, fast model comparisons for leaf-disease classifiers."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.errors import UserError
+
+if TYPE_CHECKING:
+    from orchestrator.results.outputs import Results
+
+__all__ = ["UserError", "sweep"]
+
+
+def sweep(
+    study: str | Path | Mapping[str, Any],
+    data: str | Path | Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    *,
+    set: Sequence[str] = (),
+    smoke: bool = False,
+) -> "Results":
+    """Run a study, or go on with it. `study` is a YAML file, the name of a bundled one, or its content.
+
+    The keywords are the options of `orchestrate sweep`. The result's `summary` and `trials` are data frames.
+    """
+    started = time.time()
+    from orchestrator.driver.plan import make_plan
+
+    plan = make_plan(study, data, out, set, smoke)
+    from orchestrator.driver.sweep import run_sweep
+
+    return run_sweep(plan, started)

@@ -17,9 +17,17 @@ os.environ.update(
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
 )
 
+import psutil
 import ray
 
 from orchestrator.errors import UserError
+
+
+def usable_cpus_and_memory() -> tuple[int, int]:
+    """Within a container's limits and a batch system's CPU set."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+    cpus = ray._private.utils.get_num_cpus(override_docker_cpu_warning=True)
+    return max(1, min(int(cpus), allowed)), ray._common.utils.get_system_memory()
 
 
 @contextmanager

@@ -1,0 +1,30 @@
+"""The `orchestrate` command. Each command imports what it needs itself, so that `--help` is instant."""
+
+import os
+import sys
+
+import typer
+
+from orchestrator.cli import data, sweep
+from orchestrator.errors import UserError
+
+app = typer.Typer(
+    help="Fair, fast model comparisons for leaf-disease classifiers.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (sweep.sweep, data.init, data.audit):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="orchestrate")
+    except UserError as error:
+        from orchestrator.terminal.console import say
+
+        say(f"Error: {error}", style="red")
+        sys.exit(2)

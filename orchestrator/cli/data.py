@@ -1,0 +1,70 @@
+"""The commands that look at a data set."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from orchestrator.errors import UserError
+
+if TYPE_CHECKING:
+    from orchestrator.study.source import DataSpec
+
+Source = Annotated[str, Argument(help="A folder, a .zip, a labels .csv, demo or plantvillage.")]
+DataKeys = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="A key of the data mapping, as in data.label_column=disease. Repeatable.",
+    ),
+]
+
+
+def audit(
+    source: Source,
+    sets: DataKeys = None,
+    as_json: Annotated[bool, Option("--json", help="Print every finding as JSON.")] = False,
+) -> None:
+    """Say what is in a data set and what is wrong with it."""
+    from orchestrator.data import audit as auditing
+    from orchestrator.terminal.console import printable
+
+    findings: dict[str, Any] = auditing.audit(data_spec(source, sets))
+    print(json.dumps(findings, indent=2) if as_json else printable(auditing.describe(findings)))
+
+
+def init(
+    source: Source,
+    sets: DataKeys = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The study file to write.")] = Path("study.yaml"),
+) -> None:
+    """Write a short study file that suits this data and this machine."""
+    from orchestrator.data.starter import starter_study
+    from orchestrator.scheduling.machine import this_machine
+    from orchestrator.terminal.console import say
+
+    spec, target = data_spec(source, sets), out.resolve()
+    if target.exists():
+        raise UserError(f"{out} exists already. Pass another name as --out.")
+    if Path(spec.source).is_absolute() and target.is_relative_to(spec.source):
+        raise UserError(
+            f"{target} lies inside the data, which is never written to. Pass another place as --out."
+        )
+    machine = this_machine()
+    text = starter_study(spec, target, len(machine.cards), machine.cpus)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Pass another place as --out.") from None
+    say(f"Wrote {out}. Read it, then run:\n  orchestrate sweep {shlex.quote(str(out))}")
+
+
+def data_spec(source: str, sets: list[str] | None) -> "DataSpec":
+    from orchestrator.study.reader import open_study, read_study
+
+    keys = [key if key.startswith("data.") else f"data.{key}" for key in sets or ()]
+    return read_study(open_study({}, source, keys)).data

@@ -1,0 +1,42 @@
+"""The command that runs a study."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import orchestrator
+
+
+def sweep(
+    study: Annotated[str, Argument(help="A YAML file, or the name of a bundled study such as demo.")],
+    data: Annotated[str | None, Option(metavar="SOURCE", help="Replaces the study's whole data key.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The output folder. [default: runs/<name>]")
+    ] = None,
+    sets: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Change one key, as in train.epochs=5. Repeatable."),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the study and print the plan only.")] = False,
+    smoke: Annotated[
+        bool, Option("--smoke", help="Run every arm once on a few small images, into <out>-smoke.")
+    ] = False,
+) -> None:
+    """Run a study, or go on with it."""
+    from orchestrator.terminal.console import say
+
+    if dry_run:
+        from orchestrator.driver.briefing import brief
+        from orchestrator.driver.plan import make_plan
+
+        brief(make_plan(study, data, out, sets or (), smoke), every_arm=True)
+        return
+    try:
+        results = orchestrator.sweep(study, data, out, set=sets or (), smoke=smoke)
+    except KeyboardInterrupt:
+        say("Interrupted. The same command goes on from here.")
+        raise typer.Exit(130) from None
+    if results.failures:
+        raise typer.Exit(1)

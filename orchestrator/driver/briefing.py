@@ -1,0 +1,64 @@
+"""The plan, as it is printed before a sweep and by `--dry-run`."""
+
+from orchestrator.driver.plan import Plan
+from orchestrator.driver.smoke import IMAGES_PER_CLASS
+from orchestrator.scheduling.networks import Network
+from orchestrator.study.recipe import Augmentation
+from orchestrator.terminal.console import say
+
+MOST_ARMS_LISTED = 12
+
+
+def brief(plan: Plan, every_arm: bool = False) -> None:
+    study, arms = plan.study, [arm for arm, _ in plan.arms]
+    searches, repeats = sum(arm.trials for arm in arms), study.repeats * len(arms)
+    epochs = sum((arm.trials + study.repeats) * max(arm.extremes("epochs")) for arm in arms)
+    images = min(plan.images, IMAGES_PER_CLASS * plan.classes) if plan.smoke else plan.images
+    source = "demo (synthetic leaves)" if study.data.source == "demo" else study.data.source
+    say(f"Study    {study.name}", style="bold")
+    say(f"Data     {source}: {images:,} images in {plan.classes} classes")
+    say(f"Arms     {len(arms)}")
+    listed = arms if every_arm or len(arms) <= MOST_ARMS_LISTED else []
+    for arm in listed:
+        say(f"           {arm.name}" + (f" (searching {', '.join(arm.search)})" if arm.search else ""))
+    say(
+        f"Trials   {searches + repeats:,} ({searches:,} search, {repeats:,} repeat), at most {epochs:,} epochs"
+    )
+    say(f"Workers  {plan.capacity}")
+    say(
+        f"Disk     about {_size(_cache_bytes(plan, images))} of cache and {_size(_output_bytes(plan))} of output"
+    )
+    say(f"Output   {plan.out}")
+
+
+def _cache_bytes(plan: Plan, images: int) -> float:
+    pixels = {(net.facts.image_size, net.recipe.preprocess) for net in plan.networks}
+    features = {_feature_set(net): _feature_bytes(net) for net in plan.networks if net.recipe.freeze}
+    return images * (sum(3 * size**2 for size, _ in pixels) + sum(features.values()))
+
+
+def _feature_set(net: Network) -> tuple[object, ...]:
+    recipe = net.recipe
+    return (
+        net.weights_key,
+        recipe.image_size,
+        recipe.preprocess,
+        recipe.augmentation,
+        net.facts.feature_values,
+    )
+
+
+def _feature_bytes(net: Network) -> int:
+    views = net.recipe.views if net.recipe.augmentation != Augmentation() else 0
+    return net.facts.feature_values * (4 + 2 * views)
+
+
+def _output_bytes(plan: Plan) -> float:
+    """A model for each arm, the winner's copy, and a checkpoint of five sets of weights for each worker."""
+    models = [4 * max(net.facts.parameters for net in networks) for _, networks in plan.arms]
+    trained = 4 * max(net.facts.trained_parameters for net in plan.networks)
+    return sum(models) + max(models) + plan.capacity.slots * 5 * trained
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 1):,.0f} MB"

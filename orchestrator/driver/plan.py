@@ -1,0 +1,56 @@
+"""Everything that can be checked and worked out before any image is decoded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.data.catalogue import count_images
+from orchestrator.driver.smoke import shrink
+from orchestrator.scheduling.capacity import Capacity, fit
+from orchestrator.scheduling.machine import Machine, this_machine
+from orchestrator.scheduling.networks import Network, checked_networks
+from orchestrator.study.arms import Arm, expand
+from orchestrator.study.document import Document
+from orchestrator.study.reader import StudySource, open_study, read_study
+from orchestrator.study.schema import Study
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    written: Document
+    out: Path
+    smoke: bool
+    default_split: str
+    arms: list[tuple[Arm, list[Network]]]
+    machine: Machine
+    capacity: Capacity
+    images: int
+    classes: int
+
+    @property
+    def networks(self) -> list[Network]:
+        return [net for _, networks in self.arms for net in networks]
+
+
+def make_plan(
+    source: StudySource,
+    data: Any = None,
+    out: str | Path | None = None,
+    sets: Sequence[str] = (),
+    smoke: bool = False,
+) -> Plan:
+    written = open_study(source, data, sets)
+    study = read_study(written)
+    expand(study, written)  # Mistakes in the file come before a slow listing of the images.
+    images, classes, has_parts = count_images(study.data)
+    default_split = "given" if has_parts else "80/20"
+    arms = [(arm, checked_networks(arm, written)) for arm in expand(study, written, default_split)]
+    folder = Path(out or Path("runs") / study.name).expanduser().resolve()
+    if smoke:
+        study, arms = shrink(study, written, arms)
+        folder = folder.with_name(folder.name + "-smoke")
+    machine = this_machine()
+    capacity = fit(study, written, arms, machine)
+    return Plan(study, written, folder, smoke, default_split, arms, machine, capacity, images, classes)

@@ -1,0 +1,36 @@
+"""A study cut down so that every arm passes through every stage in minutes."""
+
+from dataclasses import replace
+
+from orchestrator.errors import UserError
+from orchestrator.scheduling.networks import Network, checked_networks
+from orchestrator.study.arms import Arm
+from orchestrator.study.document import Document
+from orchestrator.study.schema import Study
+
+IMAGES_PER_CLASS = 5
+IMAGE_SIZE = 96  # The Inceptions need 75.
+
+Arms = list[tuple[Arm, list[Network]]]
+
+
+def shrink(study: Study, written: Document, arms: Arms) -> tuple[Study, Arms]:
+    small = {"name": f"{study.name}-smoke", "repeats": min(study.repeats, 1), "time_limit": None}
+    return study.model_copy(update=small), [_shrunk(arm, networks, written) for arm, networks in arms]
+
+
+def _shrunk(arm: Arm, networks: list[Network], written: Document) -> tuple[Arm, list[Network]]:
+    size = min(IMAGE_SIZE, *(net.facts.image_size for net in networks))
+    try:
+        small = _with(arm, epochs=1, views=1, image_size=size)
+        return small, checked_networks(small, written)
+    except UserError:  # Some transformers take their own size only.
+        small = _with(arm, epochs=1, views=1)
+        return small, checked_networks(small, written)
+
+
+def _with(arm: Arm, **settings: int) -> Arm:
+    search = {name: dimension for name, dimension in arm.search.items() if name not in settings}
+    # Without a dimension left, one with a single choice keeps the search stage.
+    search = search or ({"epochs": [1]} if arm.search else {})
+    return replace(arm, recipe=arm.recipe.replace(**settings), search=search, trials=min(arm.trials, 1))

@@ -1,0 +1,137 @@
+"""A sweep: plan, catalogue, enrol, train, and write the results."""
+
+import os
+import shlex
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.cache import release_entries
+from orchestrator.data.catalogue import Catalogue, catalogue
+from orchestrator.driver import smoke
+from orchestrator.driver.briefing import brief
+from orchestrator.driver.enrolment import draw_parts, enrol, ready_arms
+from orchestrator.driver.folder import claimed
+from orchestrator.driver.live import View
+from orchestrator.driver.logfile import logging_to
+from orchestrator.driver.plan import Plan
+from orchestrator.driver.supplies import gather_pixels, gather_weights
+from orchestrator.ledger.standings import trials_by_arm
+from orchestrator.ledger.store import Ledger
+from orchestrator.results.mirror import Mirror
+from orchestrator.results.standings_text import show_ranking
+from orchestrator.scheduling.embedded import embedded_ray
+from orchestrator.scheduling.jobs import Supplies
+from orchestrator.scheduling.planner import Planner
+from orchestrator.scheduling.referee import Referee
+from orchestrator.terminal.console import say
+
+if TYPE_CHECKING:
+    from orchestrator.results.outputs import Results
+
+LOG = "sweep.log"
+MLFLOW_GRACE_SECONDS = 4
+
+
+def run_sweep(plan: Plan, started: float) -> "Results":
+    """`started` is when the time limit began to run."""
+    brief(plan)
+    try:
+        with _sigterm_interrupts(), claimed(plan.out, Path(plan.study.data.source)) as ledger:
+            with logging_to(plan.out / LOG):
+                return _sweep(plan, ledger, started)
+    finally:
+        release_entries()
+
+
+def _sweep(plan: Plan, ledger: Ledger, started: float) -> "Results":
+    images = _checked_images(plan)
+    parts = draw_parts(plan, images)
+    arms = ready_arms(plan, images, parts, ledger)
+    deadline = plan.study.time_limit and started + plan.study.time_limit
+    planner = Planner(plan.study, arms, trials_by_arm(ledger.trials()), plan.capacity.slots, deadline)
+    needed = [
+        net for lane in planner.lanes.values() if not lane.standing.finished for net in lane.ready.networks
+    ]
+    # Whatever can refuse the study comes before the ledger takes it as the current one.
+    weights, pixels = gather_weights(plan, needed), gather_pixels(images, needed)
+    code = enrol(plan, images, parts, arms, ledger)
+    supplies = Supplies(images, pixels, weights, code, plan.capacity.resident_bytes)
+    mirror = Mirror(ledger.read())
+    try:
+        _train(plan, planner, ledger, supplies, mirror)
+    except BaseException:
+        _conclude(ledger, mirror, MLFLOW_GRACE_SECONDS)
+        raise
+    results = _conclude(ledger, mirror, float("inf"))
+    _sign_off(results, planner)
+    return results
+
+
+def _checked_images(plan: Plan) -> Catalogue:
+    images = catalogue(plan.study.data)
+    for note in filter(None, [images.credit, *images.notes]):
+        say(note)
+    if not images.synthetic:
+        say(
+            f"The leaf is known for {images.known_leaf_share:.0%} of the images; the rest are grouped with their copies only."
+        )
+    return images.sample(smoke.IMAGES_PER_CLASS) if plan.smoke else images
+
+
+def _train(plan: Plan, planner: Planner, ledger: Ledger, supplies: Supplies, mirror: Mirror) -> None:
+    if stored := sum(t.status != "running" for arm in planner.standings for t in arm.searches + arm.repeats):
+        say(f"{stored:,} trials are already done, and are not run again.")
+    view = View(planner)
+    referee = Referee(planner, ledger, supplies, [view.hear, mirror.hear])
+    if planner.done:
+        return
+    capacity = plan.capacity
+    with view.shown(), embedded_ray(capacity.slots * capacity.cpus, len(plan.machine.cards)) as scratch:
+        from orchestrator.scheduling.tuning import run_trials
+
+        with _sigterm_interrupts():  # Ray has just installed a handler of its own.
+            run_trials(referee, capacity, scratch, view.tick)
+
+
+def _conclude(ledger: Ledger, mirror: Mirror, patience: float) -> "Results":
+    from orchestrator.results.outputs import write_outputs
+
+    mirror.finish()
+    study = ledger.read()
+    results = write_outputs(ledger, study)
+    show_ranking(study)
+    if not mirror.wait(patience):
+        say(
+            f"MLflow is behind ({mirror.error}; see {LOG}). The same command brings it up to date without training."
+        )
+    return results
+
+
+def _sign_off(results: "Results", planner: Planner) -> None:
+    if not all(arm.finished for arm in planner.standings):
+        say("The time limit ended this run. The same command goes on from here.")
+    for arm, cause in results.failures.items():
+        say(f"The arm '{arm}' ended without a result. The first cause: {cause}", style="red")
+    out = results.out
+    folder = shlex.quote(os.path.relpath(out) if out.is_relative_to(Path.cwd()) else str(out))
+    say(f"\nThe tables are in {folder}. Next:")
+    say(f"  orchestrate ui {folder}")
+    if (out / "model").is_dir():
+        say(f"  orchestrate predict {folder} PHOTOS...")
+
+
+@contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    """SIGTERM, from a batch system or a spot machine's shutdown, ends a sweep as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

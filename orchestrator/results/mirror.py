@@ -1,0 +1,80 @@
+"""Keeps MLflow in step with the ledger from a thread, so that a slow or dead server never holds up a trial."""
+
+import logging
+import threading
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from orchestrator.ledger.records import StudyRecord, Trial
+from orchestrator.ledger.store import read_study
+from orchestrator.training.job import Update
+
+if TYPE_CHECKING:
+    from orchestrator.results.tracking import Tracker
+
+log = logging.getLogger(__name__)
+PAUSE_SECONDS = 2
+RETRY_SECONDS = 10
+SUMMARY_SECONDS = 60
+STALL_SECONDS = 30
+
+
+class Mirror:
+    def __init__(self, study: StudyRecord) -> None:
+        self.study = study
+        self.error: str | None = "it did not answer in time"
+        self._changed: dict[int, Trial] = {}
+        self._closing = threading.Event()
+        self._last_beat = time.monotonic()
+        self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
+        self._thread.start()
+
+    def hear(self, trial: Trial, update: Update) -> None:
+        if update.checkpoint or trial.status != "running" or not update.seconds:
+            self._changed[trial.id] = replace(trial, epochs=list(trial.epochs))
+
+    def finish(self) -> None:
+        """Begin the last pass. Nothing more may be written to the ledger."""
+        self._beat()
+        self._closing.set()
+
+    def wait(self, most_seconds: float = float("inf")) -> bool:
+        """Whether MLflow has caught up. Waits only for as long as it is making progress."""
+        give_up = time.monotonic() + most_seconds
+        while self._thread.is_alive() and time.monotonic() < min(give_up, self._last_beat + STALL_SECONDS):
+            self._thread.join(0.05)
+        return self.error is None
+
+    def _beat(self) -> None:
+        self._last_beat = time.monotonic()
+
+    def _work(self) -> None:
+        from orchestrator.results.tracking import Tracker
+
+        while True:
+            last_try = self._closing.is_set()
+            try:
+                self._follow(Tracker(self.study, self._beat))
+                self.error = None
+                return
+            except Exception as error:  # Whatever the cause, the ledger has everything for the next try.
+                log.warning("MLflow is behind: %s", error)
+                self.error = type(error).__name__
+                if last_try:
+                    return
+                self._closing.wait(RETRY_SECONDS)
+
+    def _follow(self, tracker: "Tracker") -> None:
+        summary_due = 0.0
+        while not self._closing.is_set():
+            if time.monotonic() > summary_due:
+                started = time.monotonic()
+                tracker.sync_study(read_study(self.study.folder), live=True)
+                summary_due = time.monotonic() + max(SUMMARY_SECONDS, 20 * (time.monotonic() - started))
+            for key in list(self._changed):
+                trial = self._changed.pop(key)
+                if not tracker.has_ended(trial):
+                    tracker.sync_trial(trial)
+            self._closing.wait(PAUSE_SECONDS)
+        tracker.sync_study(read_study(self.study.folder), live=False)

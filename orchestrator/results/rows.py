@@ -1,0 +1,119 @@
+"""The rows of `trials.csv`, `summary.csv` and `images.csv`. MLflow and the terminal show the same figures."""
+
+from statistics import fmean, stdev
+from typing import Any
+
+from orchestrator.ledger.records import ImageRecords, Trial
+from orchestrator.ledger.standings import Standing
+from orchestrator.study.recipe import Recipe, shown
+
+VALIDATION = ("val_accuracy", "val_loss", "val_macro_f1")
+TEST = ("accuracy", "loss", "macro_precision", "macro_recall", "macro_f1")
+TRIAL_COLUMNS = (
+    *(
+        "trial",
+        "arm",
+        "stage",
+        "number",
+        "status",
+        "seed",
+        "epochs_run",
+        "best_epoch",
+        "seconds",
+        *VALIDATION,
+    ),
+    *("val_accuracy_when_pruned", *(f"test_{name}" for name in TEST), "error", *Recipe.model_fields),
+)
+
+
+def cell(value: Any) -> Any:
+    """A setting's value in a table: numbers keep all their digits."""
+    return shown(value) if isinstance(value, dict) else value
+
+
+def final_scores(trial: Trial) -> dict[str, float]:
+    """Only a complete trial has any."""
+    if trial.status != "complete":
+        return {}
+    validation = {name: getattr(trial.best, name) for name in VALIDATION}
+    return validation | {f"test_{name}": value for name, value in trial.test.items()}
+
+
+def trial_rows(arms: list[Standing]) -> list[dict[str, Any]]:
+    rows = [
+        {
+            "trial": trial.id,
+            "arm": arm.arm.name,
+            "stage": trial.stage,
+            "number": trial.number,
+            "status": trial.status,
+            "seed": trial.seed,
+            "epochs_run": len(trial.epochs),
+            "best_epoch": trial.best_epoch if trial.status == "complete" else None,
+            "seconds": round(trial.seconds, 3),
+            "val_accuracy_when_pruned": trial.epochs[-1].val_accuracy if trial.status == "pruned" else None,
+            "error": trial.error,
+            **final_scores(trial),
+            **{name: cell(value) for name, value in trial.recipe.items()},
+        }
+        for arm in arms
+        for trial in arm.searches + arm.repeats
+        if trial.status != "running"
+    ]
+    return sorted(rows, key=lambda row: row["trial"])
+
+
+def summary_rows(cohorts: dict[str, list[Standing]]) -> list[dict[str, Any]]:
+    arms = [arm.arm for ranked in cohorts.values() for arm in ranked]
+    settings = dict.fromkeys(
+        [name for arm in arms for name in arm.compared] + [n for a in arms for n in a.search]
+    )
+    return [
+        {
+            "arm": arm.arm.name,
+            "cohort": cohort,
+            "rank": place if arm.scored else None,
+            **{name: cell(arm.recipe.get(name)) for name in settings},
+            **arm_figures(arm),
+            "provisional": not arm.finished,
+        }
+        for cohort, ranked in cohorts.items()
+        for place, arm in enumerate(ranked, start=1)
+    ]
+
+
+def arm_figures(arm: Standing) -> dict[str, float | None]:
+    """Means are over complete repeats. The search's own best score is an optimistic one, and stands apart."""
+    repeats = [final_scores(trial) for trial in arm.complete]
+    accuracies = [scores["test_accuracy"] for scores in repeats]
+    timed = [epoch.seconds for trial in arm.scored for epoch in trial.epochs]
+
+    def mean(name: str) -> float | None:
+        return fmean(scores[name] for scores in repeats) if repeats else None
+
+    return {
+        "n": len(repeats),
+        "failed": arm.failed,
+        **{f"{name}_mean": mean(name) for name in (*VALIDATION, "test_accuracy")},
+        "test_accuracy_sd": stdev(accuracies) if len(repeats) > 1 else None,
+        "test_accuracy_min": min(accuracies, default=None),
+        "test_accuracy_max": max(accuracies, default=None),
+        **{f"test_{name}_mean": mean(f"test_{name}") for name in TEST[1:]},
+        "parameters": arm.scored[0].parameters if arm.scored else None,
+        "seconds_per_epoch": fmean(timed) if timed else None,
+        "search_val_accuracy": final_scores(arm.chosen).get("val_accuracy") if arm.chosen else None,
+        "search_pruned": sum(trial.status == "pruned" for trial in arm.searches),
+        "search_failed": sum(trial.status == "failed" for trial in arm.searches),
+    }
+
+
+def image_columns(images: ImageRecords) -> dict[str, list[Any]]:
+    paths, labels, reasons = ([item[column] for item in images.excluded] for column in range(3))
+    blanks = [""] * len(paths)
+    return {
+        "path": images.paths + paths,
+        "label": [images.classes[label] for label in images.labels] + labels,
+        "group": [*images.groups, *blanks],
+        "excluded": [""] * len(images.paths) + reasons,
+        **{cohort: parts + blanks for cohort, parts in images.parts.items()},
+    }

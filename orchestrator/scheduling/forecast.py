@@ -1,0 +1,72 @@
+"""Images per second, and the time left."""
+
+import time
+from collections import Counter, deque
+from statistics import fmean
+
+from orchestrator.ledger.records import Trial
+from orchestrator.scheduling.planner import Lane, Planner
+from orchestrator.training.job import Update
+
+RATE_WINDOW_SECONDS = 20
+# Of a search trial's epochs, until the study has shown its own share.
+USUAL_SHARE_RUN = 0.6
+
+
+class Forecast:
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        self.images: Counter[str] = Counter()
+        self.seconds: dict[str, float] = dict.fromkeys(planner.lanes, 0.0)
+        self.into_epoch: Counter[int] = Counter()
+        self.recent: deque[tuple[float, Update]] = deque()
+
+    def hear(self, trial: Trial, update: Update) -> None:
+        self.images[trial.arm] += update.images
+        self.seconds[trial.arm] += update.seconds
+        self.into_epoch[trial.id] = 0 if update.epochs else self.into_epoch[trial.id] + update.images
+        if trial.status != "running":
+            del self.into_epoch[trial.id]
+        if update.images:
+            self.recent.append((time.time(), Update(images=update.images, seconds=update.seconds)))
+            while self.recent[0][0] < time.time() - RATE_WINDOW_SECONDS:
+                self.recent.popleft()
+
+    def epochs_done(self, trial: Trial) -> float:
+        size = self.planner.lanes[trial.arm].ready.training_images
+        return len(trial.epochs) + min(self.into_epoch[trial.id] / size, 0.99)
+
+    def images_per_second(self) -> float | None:
+        if not self.recent:
+            return None
+        span = self.recent[-1][0] - min(heard - update.seconds for heard, update in self.recent)
+        return sum(update.images for _, update in self.recent) / max(span, 1e-3)
+
+    def seconds_left(self) -> float | None:
+        """An arm that has not run yet is taken to cost in proportion to its activations."""
+        lanes = self.planner.lanes
+        paces = {arm: self.seconds[arm] / count for arm, count in self.images.items() if count}
+        if not paces:
+            return None
+        per_byte = fmean(pace / _weight(lanes[arm]) for arm, pace in paces.items())
+        work = sum(
+            self._epochs_left(lane) * lane.ready.training_images * paces.get(arm, per_byte * _weight(lane))
+            for arm, lane in lanes.items()
+        )
+        left = work / self.planner.slots
+        return min(left, max(0, self.planner.deadline - time.time())) if self.planner.deadline else left
+
+    def _epochs_left(self, lane: Lane) -> float:
+        arm, study = lane.standing, self.planner.study
+        if arm.finished:
+            return 0
+        epochs = fmean(lane.ready.arm.extremes("epochs"))
+        shares = [len(t.epochs) / t.recipe["epochs"] for t in arm.searches if t.status != "running"]
+        share = fmean([1 if study.pruner == "none" else USUAL_SHARE_RUN] * 3 + shares)
+        unstarted = (arm.arm.trials - len(arm.searches)) * share + study.repeats - len(arm.repeats)
+        begun = [trial for trial in arm.searches + arm.repeats if trial.status == "running"]
+        return unstarted * epochs + sum(trial.recipe["epochs"] - self.epochs_done(trial) for trial in begun)
+
+
+def _weight(lane: Lane) -> float:
+    return fmean(net.facts.activation_bytes for net in lane.ready.networks)

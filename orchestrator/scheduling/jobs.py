@@ -1,0 +1,79 @@
+"""From an arm and a point in its search space to a job that a worker can run."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.catalogue import Catalogue
+from orchestrator.data.splits import split
+from orchestrator.ledger.records import ArmRecord, Trial
+from orchestrator.scheduling.networks import Network
+from orchestrator.study.arms import Arm
+from orchestrator.study.recipe import STRUCTURAL, Recipe
+from orchestrator.study.schema import Study
+from orchestrator.training.job import Job
+
+
+@dataclass(frozen=True)
+class ReadyArm:
+    arm: Arm
+    record: ArmRecord
+    networks: list[Network]
+    training_images: int
+
+    def network_at(self, point: dict[str, float]) -> Network:
+        """Its recipe has nothing left open."""
+        settings = {
+            name: dimension[int(point[name])] if isinstance(dimension, list) else point[name]
+            for name, dimension in self.arm.search.items()
+        }
+        recipe = self.arm.recipe.replace(**settings)
+        structures = [_structure(variant) for variant in self.arm.variants()]
+        net = self.networks[structures.index(_structure(recipe))]
+        recipe = recipe.replace(image_size=net.recipe.image_size).with_default_rates(net.facts.batch_norm)
+        piece = self.record.micro_batch if recipe.micro_batch == "auto" else recipe.micro_batch
+        return replace(net, recipe=recipe.replace(micro_batch=min(piece, recipe.batch_size)))
+
+
+def _structure(recipe: Recipe) -> list[Any]:
+    return [getattr(recipe, name) for name in STRUCTURAL]
+
+
+@dataclass(frozen=True)
+class Supplies:
+    """What the driver has made ready for the workers."""
+
+    catalogue: Catalogue
+    pixels: dict[tuple[int, str], Path]
+    """By image size and preprocessing."""
+    weights: dict[str, str]
+    """By `Network.weights_key`."""
+    code: dict[str, str]
+    """Each of the user's preprocessing functions, in the output folder's own copy of its file."""
+    resident_bytes: float = 0
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return self.catalogue.labels.astype(np.int64)
+
+    def job(self, study: Study, net: Network, trial: Trial, **orders: Any) -> Job:
+        recipe, repeat = net.recipe, trial.stage == "repeat"
+        parts = split(self.catalogue, recipe.cohort, study.seed, trial.number + 1 if repeat else 0)
+        return Job(
+            recipe=recipe,
+            seed=trial.seed,
+            classes=len(self.catalogue.classes),
+            labels=self.labels,
+            pixels=self.pixels[net.facts.image_size, recipe.preprocess],
+            train=parts.train,
+            validation=parts.validation,
+            test=parts.test if repeat else None,
+            metric=study.metric,
+            weights=self.weights.get(net.weights_key),
+            weights_key=net.weights_key,
+            resident_bytes=self.resident_bytes,
+            **orders,
+        )

@@ -1,0 +1,65 @@
+"""The networks that an arm needs, looked up and checked before anything is trained."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from orchestrator.data.preprocess import preprocessor
+from orchestrator.errors import UserError
+from orchestrator.hashing import file_digest
+from orchestrator.study.arms import Arm
+from orchestrator.study.document import Document
+from orchestrator.study.recipe import Recipe
+from orchestrator.training.facts import Facts, UnusableSetting, facts
+
+
+@dataclass(frozen=True)
+class Network:
+    recipe: Recipe
+    """With its image size filled in."""
+    facts: Facts
+    weights_key: str
+    """Identifies the starting weights; empty from scratch."""
+
+
+def network(recipe: Recipe) -> Network:
+    transfer = recipe.init == "transfer"
+    if recipe.freeze and not transfer:
+        raise UnusableSetting(
+            "freeze", "a frozen backbone would keep its random weights. Use init: transfer."
+        )
+    own = weights_digest(recipe.weights) if transfer and recipe.weights else ""
+    found = facts(recipe, own)
+    key = (own or found.hub_id or found.url or "") if transfer else ""
+    if transfer and not key:
+        problem = (
+            f"timm has no pretrained weights for {recipe.model}. Use init: scratch, or give weights: FILE."
+        )
+        raise UnusableSetting("model", problem)
+    return Network(recipe.model_copy(update={"image_size": found.image_size}), found, key)
+
+
+def checked_networks(arm: Arm, written: Document) -> list[Network]:
+    try:
+        for recipe in arm.variants():
+            _load_preprocessing(recipe)
+        return [network(recipe) for recipe in arm.variants()]
+    except UnusableSetting as error:
+        raise written.error(arm.places.get(error.setting, ()), f"in the arm '{arm.name}', {error}") from None
+
+
+def _load_preprocessing(recipe: Recipe) -> None:
+    try:
+        preprocessor(recipe.preprocess)
+    except UserError as error:
+        raise UnusableSetting("preprocess", str(error)) from None
+
+
+def weights_digest(file: str) -> str:
+    stat = Path(file).stat()
+    return _digest(file, stat.st_size, stat.st_ctime_ns)
+
+
+@lru_cache
+def _digest(file: str, *_state: int) -> str:
+    return file_digest(Path(file))

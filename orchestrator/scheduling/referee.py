@@ -1,0 +1,147 @@
+"""A trial's life from the driver's side. Its outcome is decided here, and nowhere else."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from orchestrator.files import remove
+from orchestrator.ledger.checkpoints import Checkpoints
+from orchestrator.ledger.models import ModelCard, model_folder, write_model
+from orchestrator.ledger.records import Trial
+from orchestrator.ledger.store import Ledger
+from orchestrator.scheduling.jobs import Supplies
+from orchestrator.scheduling.planner import Lane, Planner
+from orchestrator.scheduling.search import first_judged_epoch
+from orchestrator.training.job import ANY_MERIT, Job, Merit, Outcome, Update
+from orchestrator.training.metrics import scores
+
+log = logging.getLogger(__name__)
+MOST_DEATHS = 5
+"""In a row without an epoch between them. Past that it is the trial that kills its workers."""
+
+Listener = Callable[[Trial, Update], None]
+
+
+class Referee:
+    def __init__(
+        self, planner: Planner, ledger: Ledger, supplies: Supplies, listeners: Sequence[Listener] = ()
+    ) -> None:
+        self.planner, self.ledger, self.supplies, self.listeners = planner, ledger, supplies, listeners
+        self.study, self.checkpoints = planner.study, Checkpoints(ledger.folder)
+        self.deaths: Counter[int] = Counter()
+        self.checkpoints.keep_only(list(planner.waiting))
+
+    def start(self) -> tuple[Trial, Job] | None:
+        if not (trial := self.planner.next_trial()):
+            return None
+        lane = self.planner.lanes[trial.arm]
+        trial.safe_epochs, checkpoint = self.checkpoints.load(trial)
+        del trial.epochs[trial.safe_epochs :]
+        self._mark_best(trial)
+        self.ledger.save(trial)
+        self.planner.running[trial.id] = trial
+        self._announce(trial, Update())
+        prunable = trial.stage == "search" and self.study.pruner != "none"
+        return trial, self.supplies.job(
+            self.study,
+            lane.ready.network_at(trial.point),
+            trial,
+            checkpoint=checkpoint,
+            send_model_above=self._model_bar(lane, trial),
+            judged_from=first_judged_epoch(trial.recipe["epochs"]) if prunable else None,
+            deadline=self.planner.deadline,
+        )
+
+    def hear(self, trial: Trial, update: Update) -> bool:
+        """Record a worker's update. Returns whether the trial is to go on."""
+        lane = self.planner.lanes[trial.arm]
+        trial.epochs += update.epochs
+        trial.seconds += update.seconds
+        self._mark_best(trial)
+        prune = trial.stage == "search" and lane.search is not None and lane.search.should_prune(trial)
+        if update.outcome:
+            self._conclude(lane, trial, update.outcome)
+        elif prune:
+            trial.status = "pruned"
+        if trial.status != "running":
+            trial.ended, trial.safe_epochs = time.time(), len(trial.epochs)
+        if update.epochs or update.outcome:
+            self.deaths.pop(trial.id, None)
+            self.ledger.save(
+                trial, len(update.epochs), update.outcome.predictions if update.outcome else None
+            )
+        if update.outcome or prune:
+            self._release(lane, trial)
+        elif update.checkpoint:
+            # After the ledger, so that a checkpoint never holds an epoch that the ledger lacks.
+            self.checkpoints.save(trial, update.checkpoint)
+            trial.safe_epochs = len(trial.epochs)
+        self._announce(trial, update)
+        return trial.id in self.planner.running
+
+    def lost(self, trial: Trial) -> None:
+        """Its worker died. That is no failure of the trial, which goes on from its last checkpoint."""
+        log.warning("Trial %s lost its worker.", trial.id)
+        self.deaths[trial.id] += 1
+        if self.deaths[trial.id] < MOST_DEATHS:
+            self.planner.waiting.appendleft(self.planner.running.pop(trial.id))
+        else:
+            error = (
+                f"its worker died {MOST_DEATHS} times in a row; if memory ran out, set a smaller micro_batch"
+            )
+            self.hear(trial, Update(outcome=Outcome("failed", error, error)))
+
+    def _conclude(self, lane: Lane, trial: Trial, outcome: Outcome) -> None:
+        if outcome.status != "out of time":
+            trial.status = outcome.status
+        if outcome.status == "failed":
+            log.warning("Trial %s failed: %s", trial.id, outcome.details)
+        trial.error, trial.parameters = outcome.error, outcome.parameters
+        catalogue = self.supplies.catalogue
+        if found := outcome.predictions:
+            trial.test = scores(catalogue.labels[found.rows], found.predicted, len(catalogue.classes))
+            trial.test["loss"] = float(found.loss.mean(dtype=float))
+        trial.has_model = bool(outcome.model)
+        if outcome.model:
+            recipe = lane.ready.network_at(trial.point).recipe.model_dump(mode="json")
+            recipe["preprocess"] = self.supplies.code.get(recipe["preprocess"], recipe["preprocess"])
+            origin = (lane.ready.arm.name, trial.id, trial.stage, catalogue.name)
+            card = ModelCard(list(catalogue.classes), recipe, outcome.temperature, *origin)
+            write_model(model_folder(self.ledger.folder, trial), card, outcome.model)
+
+    def _release(self, lane: Lane, trial: Trial) -> None:
+        del self.planner.running[trial.id]
+        if trial.status != "running":
+            self.checkpoints.discard(trial)
+            if trial.stage == "search" and lane.search:
+                lane.search.tell(trial)
+        self.planner.refresh(lane)
+        self._drop_spare_models(lane)
+
+    def _drop_spare_models(self, lane: Lane) -> None:
+        """An arm keeps one model. The first repeat of a recipe that has been superseded keeps its own."""
+        for trial in lane.standing.searches + lane.standing.repeats:
+            if trial.has_model and trial is not lane.standing.model:
+                trial.has_model = False
+                self.ledger.save(trial)
+                remove(model_folder(self.ledger.folder, trial))
+
+    def _model_bar(self, lane: Lane, trial: Trial) -> Merit | None:
+        """What the trial must beat for its weights to be worth sending back."""
+        held = lane.standing.model
+        if not held or held.status == "running":
+            return ANY_MERIT
+        if trial.stage == "repeat":
+            return ANY_MERIT if held.stage == "search" or trial.number < held.number else None
+        return (
+            held.best.merit(self.study.metric) if held.stage == "search" or not self.study.repeats else None
+        )
+
+    def _mark_best(self, trial: Trial) -> None:
+        best = max(trial.epochs, key=lambda epoch: epoch.merit(self.study.metric), default=None)
+        trial.best_epoch = best.epoch if best else None
+
+    def _announce(self, trial: Trial, update: Update) -> None:
+        for listener in self.listeners:
+            listener(trial, update)

@@ -1,0 +1,182 @@
+"""The flat set of settings that one trial trains with."""
+
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+
+from orchestrator.errors import did_you_mean
+from orchestrator.study.cohort import Cohort, normal_split
+
+PREPROCESSORS = (
+    "color",
+    "grayscale",
+    "segmented",
+    "green_yellow",
+    "nrbvi",
+    "ngbvi",
+    "nrbvi_jet",
+    "ngbvi_jet",
+)
+EVERYDAY_NAMES = {
+    "vgg16": "vgg16",
+    "xception": "legacy_xception",
+    "inceptionv3": "inception_v3",
+    "inceptionresnetv2": "inception_resnet_v2",
+    "mobilenetv2": "mobilenetv2_100",
+    "efficientnetb0": "efficientnet_b0",
+}
+COHORT_SETTINGS = ("split", "validation", "grouping")
+# These decide which network is built and which pixels it reads, so each of their values is prepared up front.
+STRUCTURAL = ("model", "init", "weights", "freeze", "head", "separable", "preprocess", "image_size")
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _timm_name(name: str) -> str:
+    return EVERYDAY_NAMES.get("".join(filter(str.isalnum, name.lower())), name.lower())
+
+
+def _preprocessor(name: str) -> str:
+    if name.rpartition(":")[0].endswith(".py"):
+        return name
+    if name.lower() not in PREPROCESSORS:
+        raise ValueError(
+            f"no such preprocessing. {did_you_mean(name, PREPROCESSORS)} Your own is file.py:function"
+        )
+    return name.lower()
+
+
+Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Count = Annotated[Whole, Field(ge=1, le=1_000_000)]
+Batch = Annotated[Whole, Field(ge=2, le=1_000_000)]  # Batch norm needs two images.
+Share = Annotated[Number, Field(ge=0, lt=1)]
+Amount = Annotated[Number, Field(ge=0)]
+Positive = Annotated[Number, Field(gt=0)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Augmentation(Settings):
+    """Each image draws its own amount, uniformly within plus or minus the range."""
+
+    rotate: Annotated[Number, Field(ge=0, le=360)] = 0.0
+    right_angles: bool = False
+    zoom: Share = 0.0
+    shift: Share = 0.0
+    shear: Share = 0.0
+    flip: Annotated[Literal["none", "horizontal", "vertical", "both"], Word] = "none"
+    brightness: tuple[Amount, Amount] = (1.0, 1.0)
+    fill: Annotated[Literal["reflect", "nearest", "black"], Word] = "reflect"
+
+
+AUGMENTATIONS = {
+    "none": Augmentation(),
+    "standard": Augmentation(right_angles=True, flip="both", brightness=(0.9, 1.1)),
+    "rotate_flip": Augmentation(rotate=180, shift=0.1, flip="both"),
+    "affine": Augmentation(
+        rotate=40, zoom=0.2, shift=0.2, shear=0.2, flip="horizontal", brightness=(0.2, 1.0), fill="nearest"
+    ),
+}
+
+
+def _augmentation(value: Any) -> Any:
+    if isinstance(value, dict | Augmentation):
+        return Augmentation.model_validate(value)
+    name = "none" if value is None or value is False else str(value).lower()
+    if name not in AUGMENTATIONS:
+        raise ValueError(f"no such augmentation. {did_you_mean(name, AUGMENTATIONS)}")
+    return name
+
+
+class Recipe(Settings):
+    model: Annotated[str, Field(min_length=1), AfterValidator(_timm_name)] = "efficientnet_b0"
+    init: Annotated[Literal["transfer", "scratch"], Word] = "transfer"
+    weights: str | None = None
+    freeze: bool = False
+    head: Annotated[Literal["original", "batchnorm", "dense"], Word] = "original"
+    separable: bool = False
+    preprocess: Annotated[str, AfterValidator(_preprocessor)] = "color"
+    augment: Annotated[str | Augmentation, BeforeValidator(_augmentation)] = "standard"
+    views: Annotated[Count, Field(le=100)] = 9
+    image_size: Annotated[Whole, Field(ge=16, le=2048)] | None = None
+    split: Annotated[str, BeforeValidator(normal_split)] = "80/20"
+    validation: Annotated[Share, Field(gt=0)] = 0.2
+    grouping: Annotated[Literal["auto", "none"], Word] = "auto"
+    optimizer: Annotated[Literal["adamw", "adam", "sgd"], Word] = "adamw"
+    schedule: Annotated[Literal["cosine", "plateau", "constant"], Word] = "cosine"
+    epochs: Count = 15
+    batch_size: Batch = 32
+    micro_batch: Batch | Literal["auto"] = "auto"
+    lr: Positive | None = None
+    head_lr_scale: Positive | None = None
+    momentum: Share = 0.9
+    weight_decay: Amount = 0.01
+    dropout: Share = 0.2
+    l1: Amount = 0.0
+    l2: Amount = 0.0
+    label_smoothing: Share = 0.1
+    average: bool = True
+    patience: Count | None = None
+    class_weights: Annotated[Literal["none", "balanced"], Word] = "none"
+
+    @property
+    def cohort(self) -> Cohort:
+        names_validation = self.split.count("/") == 2
+        return Cohort(self.split, Cohort.validation if names_validation else self.validation, self.grouping)
+
+    @property
+    def augmentation(self) -> Augmentation:
+        return AUGMENTATIONS[self.augment] if isinstance(self.augment, str) else self.augment
+
+    @property
+    def code(self) -> Path | None:
+        """The user's own preprocessing file, if there is one."""
+        return None if self.preprocess in PREPROCESSORS else Path(self.preprocess.rpartition(":")[0])
+
+    def with_default_rates(self, batch_norm: bool) -> "Recipe":
+        """Fill in the rates that were left open. Networks without batch norm (VGG, ViT) need lower ones."""
+        fine_tuning = self.init == "transfer" and not self.freeze
+        if self.freeze:
+            wide_head = self.head == "dense" or (self.head == "original" and self.model.startswith("vgg"))
+            lr = 1e-4 if wide_head else 1e-2
+        else:
+            lr = 2e-3 if batch_norm else 1e-4
+        lr *= 10 if self.optimizer == "sgd" else 1
+        scale = 5.0 if fine_tuning and self.head != "dense" else 1.0
+        return self.replace(lr=self.lr or lr, head_lr_scale=self.head_lr_scale or scale)
+
+    def replace(self, **settings: Any) -> "Recipe":
+        return Recipe.model_validate(self.model_dump() | settings)
+
+
+@cache
+def _adapter(setting: str) -> TypeAdapter[Any]:
+    return TypeAdapter(Recipe.model_fields[setting].rebuild_annotation())
+
+
+def checked(setting: str, value: Any) -> Any:
+    """`value` in the normal, JSON-ready form that `setting` takes. Raises pydantic's ValidationError."""
+    adapter = _adapter(setting)
+    return adapter.dump_python(adapter.validate_python(value), mode="json")
+
+
+def shown(value: Any) -> str:
+    """A setting's value as it appears in an arm's name or a table."""
+    if isinstance(value, dict):
+        ranges = Augmentation.model_validate(value).model_dump(mode="json", exclude_defaults=True)
+        return "{" + ", ".join(f"{key}: {shown(item)}" for key, item in ranges.items()) + "}"
+    if isinstance(value, bool) or value is None:
+        return str(value).lower()
+    if isinstance(value, str) and Path(value).is_absolute():
+        return Path(value).name
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,69 @@
+"""The study file's keys."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+
+from orchestrator.study.recipe import Amount, Count, Positive, Settings, Whole, Word
+from orchestrator.study.source import DataSpec
+
+Metric = Literal["accuracy", "macro_f1", "loss"]
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = r"\s*([0-9]*\.?[0-9]+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)\s*"
+
+
+def _seconds(value: Any) -> Any:
+    if value is None:
+        return None
+    text = str(value).lower()
+    if not re.fullmatch(f"(?:{_SPAN})+", text):
+        raise ValueError("write a duration with its unit, such as 90s, 45m, 8h, 1h30m or 2d")
+    return sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_SPAN, text))
+
+
+def _folder_name(name: str) -> str:
+    if not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name):
+        raise ValueError("it names the output folder, so it needs letters and no slashes; --out takes a path")
+    return name
+
+
+def _whole_or_part(gpus: float) -> float:
+    if gpus > 1 and not gpus.is_integer():
+        raise ValueError("ask for whole cards, or for a share of one")
+    return gpus
+
+
+Section = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+
+
+class Override(Settings):
+    when: Section
+    train: Section = Field(default_factory=dict)
+    search: Section = Field(default_factory=dict)
+    skip: bool = False
+
+
+class Resources(Settings):
+    cpus: Count | None = None
+    gpus: Annotated[Amount, AfterValidator(_whole_or_part)] | None = None
+    workers: Count = 1
+
+
+class Study(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    name: Annotated[str, Field(max_length=200), AfterValidator(_folder_name)]
+    data: DataSpec
+    train: Section = Field(default_factory=dict)
+    compare: Section = Field(default_factory=dict)
+    search: Section = Field(default_factory=dict)
+    overrides: list[Override] = Field(default_factory=list)
+    trials: Count | None = None
+    repeats: Annotated[Whole, Field(ge=0, le=1000)] = 3
+    metric: Annotated[Metric, Word] = "accuracy"
+    sampler: Annotated[Literal["tpe", "random", "grid"], Word] = "tpe"
+    pruner: Annotated[Literal["halving", "median", "hyperband", "none"], Word] = "halving"
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    time_limit: Annotated[Positive | None, BeforeValidator(_seconds)] = None
+    resources: Resources = Resources()

@@ -1,0 +1,47 @@
+"""Augmentation of a whole batch on its device, with one resampling."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from orchestrator.study.recipe import Augmentation
+
+_PADDING = {"reflect": "reflection", "nearest": "border", "black": "zeros"}
+
+
+def as_input(pixels: Tensor) -> Tensor:
+    """N × H × W × 3 bytes to what a network takes: N × 3 × H × W between 0 and 1, channels last in memory."""
+    return pixels.permute(0, 3, 1, 2).float().div_(255)
+
+
+def augment(images: Tensor, ranges: Augmentation, random: np.random.Generator) -> Tensor:
+    """Each image takes one row of draws, so a batch comes out the same whether whole or in pieces."""
+    draws = random.random((len(images), 10))
+    matrices = _matrices(draws, ranges)
+    if not np.array_equal(matrices, np.broadcast_to(np.eye(2, 3), matrices.shape)):
+        grid = functional.affine_grid(_beside(images, matrices), list(images.shape), align_corners=False)
+        images = functional.grid_sample(images, grid, padding_mode=_PADDING[ranges.fill], align_corners=False)
+    if ranges.brightness != (1, 1):
+        low, high = ranges.brightness
+        images = (images * _beside(images, low + (high - low) * draws[:, 9]).view(-1, 1, 1, 1)).clamp_(0, 1)
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def _matrices(draws: np.ndarray, ranges: Augmentation) -> np.ndarray:
+    """For each image, the map from an output position to an input position. Both run from −1 to 1."""
+    rotate, zoom, shear, shift_x, shift_y = (2 * draws[:, :5] - 1).T
+    angle = np.radians(rotate * ranges.rotate + 90 * np.floor(4 * draws[:, 5]) * ranges.right_angles)
+    scale = 1 + zoom * ranges.zoom
+    x = scale * np.where((draws[:, 6] < 0.5) & (ranges.flip in ("horizontal", "both")), -1, 1)
+    y = scale * np.where((draws[:, 7] < 0.5) & (ranges.flip in ("vertical", "both")), -1, 1)
+    cos, sin, slant = np.cos(angle), np.sin(angle), shear * ranges.shear
+    rows = [
+        [x * cos, y * (slant * cos - sin), 2 * shift_x * ranges.shift],
+        [x * sin, y * (slant * sin + cos), 2 * shift_y * ranges.shift],
+    ]
+    return np.moveaxis(np.array(rows), -1, 0)
+
+
+def _beside(images: Tensor, values: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(values, np.float32)).to(images.device, non_blocking=True)

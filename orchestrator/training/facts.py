@@ -1,0 +1,46 @@
+"""What planning needs to know about a network. It is cached, since finding out means importing timm."""
+
+import json
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from orchestrator.cache import cached
+from orchestrator.errors import UserError
+from orchestrator.hashing import key_of
+from orchestrator.study.recipe import Recipe
+
+VERSION = 1
+
+
+class UnusableSetting(UserError):
+    def __init__(self, setting: str, problem: str) -> None:
+        super().__init__(problem)
+        self.setting = setting
+
+
+@dataclass(frozen=True)
+class Facts:
+    image_size: int
+    parameters: int
+    """Like the sizes below, with a head of two classes."""
+    trained_parameters: int
+    activation_bytes: int
+    """What one image leaves in memory for the backward pass, in float32."""
+    feature_values: int
+    batch_norm: bool
+    hub_id: str | None
+    url: str | None
+
+
+def facts(recipe: Recipe, weights_key: str) -> Facts:
+    """Raises UnusableSetting if the recipe's network cannot be built, or cannot take its image size."""
+
+    def find_out(path: Path) -> None:
+        from orchestrator.training.probe import probe
+
+        path.write_text(json.dumps(asdict(probe(recipe))))
+
+    network = recipe.model_dump(include={"model", "freeze", "head", "separable", "image_size"})
+    name = key_of(VERSION, version("timm"), network, weights_key) + ".json"
+    return Facts(**json.loads(cached("models", name, find_out).read_bytes()))

@@ -1,0 +1,54 @@
+"""A frozen backbone's features, computed once per image and view and kept in the cache."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from orchestrator.cache import cached, write_array
+from orchestrator.hashing import key_of, seed_of
+from orchestrator.study.recipe import Augmentation, Recipe
+from orchestrator.training import precision
+from orchestrator.training.inputs import Features, Images, parted
+from orchestrator.training.model import Backbone
+
+VERSION = 1
+PLAIN = -1
+
+
+def features(
+    backbone: Backbone, recipe: Recipe, pixels: Path, weights_key: str, device: torch.device
+) -> Features:
+    """Workers that need the same features share the work: each takes the views that no other has begun."""
+    images = Images(pixels, recipe.augmentation, device)
+    reading = (backbone.reads_map, backbone.pools and backbone.reads_map)
+    identity = (VERSION, pixels.stem, recipe.model, weights_key, recipe.separable, reading)
+    views = [PLAIN, *range(recipe.views if recipe.augmentation != Augmentation() else 0)]
+    shape = (len(images.pixels), *backbone.shape)
+
+    def entry(view: int, wait: bool) -> Path | None:
+        # Scores come from the plain view, so it keeps full precision and matches the saved model.
+        dtype = np.dtype(np.float32 if view == PLAIN else np.float16)
+        name = key_of(identity, view, view != PLAIN and recipe.augmentation.model_dump()) + ".npy"
+        write = partial(write_array, shape=shape, dtype=dtype, rows=_computed(backbone, images, view))
+        return cached("features", name, write, math.prod(shape) * dtype.itemsize, wait)
+
+    begun = [entry(view, wait=False) for view in views]
+    files = [file or entry(view, wait=True) for view, file in zip(views, begun, strict=True)]
+    plain, *augmented = filter(None, files)
+    return Features(plain, augmented, device)
+
+
+@torch.no_grad()
+def _computed(backbone: Backbone, images: Images, view: int) -> Iterator[np.ndarray]:
+    device, count = images.device, len(images.pixels)
+    backbone = backbone.to(device).eval()
+    random = None if view == PLAIN else np.random.default_rng(seed_of("view", view))
+    for rows in parted(np.arange(count), 64 if device.type == "cuda" else 8):
+        batch = images.batch(rows, random)
+        with precision.mixed(device) if random else precision.full(device):
+            computed = backbone(batch)
+        yield computed.float().cpu().numpy()

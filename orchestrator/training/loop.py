@@ -1,0 +1,163 @@
+"""The one training loop. It yields; the caller logs, saves and stops."""
+
+import copy
+import math
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from orchestrator.hashing import seed_of
+from orchestrator.training import precision
+from orchestrator.training.averaging import Average
+from orchestrator.training.inputs import Images, Inputs, parted, upload
+from orchestrator.training.job import Epoch, Job
+from orchestrator.training.metrics import scores
+from orchestrator.training.optimizers import Schedule, optimizer_for
+
+# Far above anything that a learning network reaches. Normalisation can keep a wrecked one finite.
+DIVERGED = 1e3
+
+
+class Diverged(Exception):
+    pass
+
+
+class Trainer:
+    def __init__(
+        self, job: Job, network: nn.Module, head: nn.Module, inputs: Inputs, device: torch.device
+    ) -> None:
+        """`network` maps `inputs` to logits. It ends in `head`, or is `head`."""
+        self.job, self.recipe, self.inputs, self.device = job, job.recipe, inputs, device
+        self.network, self.head = network.to(device), head
+        self.piece = int(job.recipe.micro_batch)
+        self.batches = len(parted(job.train, job.recipe.batch_size))
+        self.optimizer = optimizer_for(job.recipe, network, head)
+        self.schedule = Schedule(job.recipe, self.optimizer, self.batches * job.recipe.epochs)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=precision.half_type(device) is torch.float16)
+        self.average = Average(network) if job.recipe.average else None
+        self.class_weights = _class_weights(job).to(device)
+        self.history: list[Epoch] = []
+        self.best_weights: dict[str, Tensor] = {}
+        self.best_logits = torch.empty(0)
+
+    @property
+    def best(self) -> Epoch:
+        return max(self.history, key=lambda epoch: epoch.merit(self.job.metric))
+
+    @property
+    def finished(self) -> bool:
+        done, patience = len(self.history), self.recipe.patience
+        return done == self.recipe.epochs or bool(done and patience and done - self.best.epoch >= patience)
+
+    def run(self) -> Iterator[int | Epoch]:
+        """Yields the number of images after each piece of a batch, and a record after each epoch."""
+        while not self.finished:
+            # Each epoch is seeded afresh, so a checkpoint needs no generator's state.
+            seed = seed_of(self.job.seed, len(self.history))
+            torch.manual_seed(seed)
+            started, random = time.time(), np.random.default_rng(seed)
+            trained = yield from self._train(random)
+            yield self._validate(trained, random, started)
+
+    def _train(self, random: np.random.Generator) -> Generator[int, None, dict[str, float]]:
+        self.network.train()
+        totals = torch.zeros(2, device=self.device)
+        losses = [epoch.val_loss for epoch in self.history]
+        batches = parted(random.permutation(self.job.train), self.recipe.batch_size)
+        for step, batch in enumerate(batches, start=len(self.history) * self.batches):
+            factor = self.schedule.apply(step, losses)
+            for rows in parted(batch, self.piece):
+                totals += self._backward(rows, len(batch), random)
+                yield len(rows)
+            self._step(step)
+        loss, accuracy = (totals / len(self.job.train)).tolist()
+        return {"train_loss": loss, "train_accuracy": accuracy, "lr": factor * (self.recipe.lr or 0)}
+
+    def _backward(self, rows: np.ndarray, batch_size: int, random: np.random.Generator) -> Tensor:
+        inputs, labels = self.inputs.batch(rows, random), upload(self.job.labels[rows], self.device)
+        with precision.mixed(self.device):
+            logits = self.network(inputs).float()
+        each = functional.cross_entropy(
+            logits, labels, reduction="none", label_smoothing=self.recipe.label_smoothing
+        )
+        loss = (each * self.class_weights[labels]).sum()
+        self.scaler.scale(loss / batch_size).backward()
+        return torch.stack([loss.detach(), (logits.argmax(1) == labels).sum()])
+
+    def _step(self, step: int) -> None:
+        if self.recipe.l1 or self.recipe.l2:
+            kernels = [weight for weight in self.head.parameters() if weight.ndim > 1]
+            penalties = [self.recipe.l1 * w.abs().sum() + self.recipe.l2 * w.square().sum() for w in kernels]
+            self.scaler.scale(torch.stack(penalties).sum()).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        if self.average:
+            self.average.update(step)
+
+    def _validate(self, trained: dict[str, float], random: np.random.Generator, started: float) -> Epoch:
+        judged = self.network
+        with precision.mixed(self.device):
+            if self.average:
+                judged = self.average.settled(self.inputs, random.permutation(self.job.train), self.piece)
+            logits = self.logits(judged, self.job.validation)
+        truth = self.job.labels[self.job.validation]
+        loss = functional.cross_entropy(logits, torch.from_numpy(truth)).item()
+        largest = max(weight.abs().max().item() for weight in self.head.parameters())
+        if not (trained["train_loss"] < DIVERGED and largest < DIVERGED and math.isfinite(loss)):
+            raise Diverged(
+                f"diverged in epoch {len(self.history) + 1} at lr {self.recipe.lr:g}; try a lower lr"
+            )
+        found, now = scores(truth, logits.argmax(1).numpy(), self.job.classes), time.time()
+        epoch = Epoch(
+            epoch=len(self.history) + 1,
+            val_loss=loss,
+            val_accuracy=found["accuracy"],
+            val_macro_f1=found["macro_f1"],
+            seconds=now - started,
+            ended=now,
+            **trained,
+        )
+        self.history.append(epoch)
+        if self.best is epoch:
+            self.best_weights, self.best_logits = copy.deepcopy(judged.state_dict()), logits
+        return epoch
+
+    @torch.no_grad()
+    def logits(self, network: nn.Module, rows: np.ndarray) -> Tensor:
+        # On a CPU, small batches of images stay in the processor's cache.
+        small = self.device.type == "cpu" and isinstance(self.inputs, Images)
+        parts = parted(rows, min(self.piece, 16) if small else self.piece)
+        network.eval()
+        return torch.cat([network(self.inputs.batch(part)) for part in parts]).float().cpu()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Valid between epochs."""
+        return {name: part.state_dict() for name, part in self._stateful().items()} | {
+            "history": [asdict(epoch) for epoch in self.history],
+            "best": (self.best_weights, self.best_logits),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            if state[name]:  # A scaler that was not needed has no state, and the next card may need one.
+                part.load_state_dict(state[name])
+        self.history = [Epoch(**epoch) for epoch in state["history"]]
+        self.best_weights, self.best_logits = state["best"]
+
+    def _stateful(self) -> dict[str, Any]:
+        parts = {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
+        return parts | ({"average": self.average.network} if self.average else {})
+
+
+def _class_weights(job: Job) -> Tensor:
+    """They average 1 over the training images."""
+    counts = torch.from_numpy(np.bincount(job.labels[job.train], minlength=job.classes)).float()
+    balanced = counts.sum() / (counts.count_nonzero() * counts.clamp(min=1))
+    return balanced if job.recipe.class_weights == "balanced" else torch.ones(job.classes)

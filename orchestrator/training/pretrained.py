@@ -1,0 +1,43 @@
+"""Pretrained weights as a local file. The driver fetches them, so that workers need no network."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from orchestrator.cache import cached, is_cached
+from orchestrator.hashing import key_of
+from orchestrator.terminal.console import say
+from orchestrator.training.facts import Facts
+
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def fetch(model: str, facts: Facts) -> str:
+    """Weights that are already here are used without asking any server."""
+    if not facts.hub_id:
+        return _from_url(model, str(facts.url))
+    for name in HUB_FILES:
+        if isinstance(found := huggingface_hub.try_to_load_from_cache(facts.hub_id, name), str):
+            return found
+    say(f"Downloading the pretrained weights of {model} ...")
+    with suppress(EntryNotFoundError):
+        try:
+            return huggingface_hub.hf_hub_download(facts.hub_id, HUB_FILES[0])
+        except LocalEntryNotFoundError as error:
+            raise ConnectionError("huggingface.co is out of reach") from error
+    return huggingface_hub.hf_hub_download(facts.hub_id, HUB_FILES[1])
+
+
+def _from_url(model: str, url: str) -> str:
+    def download(path: Path) -> None:
+        from torch.hub import download_url_to_file
+
+        say(f"Downloading the pretrained weights of {model} from {url} ...")
+        download_url_to_file(url, str(path), progress=False)
+
+    name = key_of(url) + Path(url).suffix
+    if huggingface_hub.constants.HF_HUB_OFFLINE and not is_cached("weights", name):
+        raise ConnectionError("HF_HUB_OFFLINE is set")
+    return str(cached("weights", name, download))
