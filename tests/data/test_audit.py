@@ -8,6 +8,8 @@ from ruamel.yaml import YAML
 from orchestrator.data.audit import audit, describe
 from orchestrator.data.starter import starter_study
 from orchestrator.errors import UserError
+from orchestrator.study.arms import expand
+from orchestrator.study.reader import open_study, read_study
 from orchestrator.study.source import DataSpec
 from tests.data.pictures import class_paths, grouped_names, picture, read, save, spec, write
 
@@ -78,7 +80,12 @@ def test_names_that_hint_at_groups_give_a_pattern_that_works(tmp_path, names):
 
 
 def started(source, target, gpus=0):
-    return YAML(typ="safe").load(starter_study(source, target, gpus, 2))
+    target.parent.mkdir(exist_ok=True)
+    target.write_text(starter_study(source, target, gpus, 2), encoding="utf-8")
+    written = open_study(target)
+    study = read_study(written)
+    assert (study.data.source, len(expand(study, written))) == (source.source, 2)
+    return YAML(typ="safe").load(target)
 
 
 @pytest.mark.parametrize("name", ["my photos: #1", "2024", "demo", "true", "it's"])
