@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.errors import UserError
 
 if TYPE_CHECKING:
+    from orchestrator.inference.model import Model
     from orchestrator.results.outputs import Results
 
-__all__ = ["UserError", "sweep"]
+__all__ = ["UserError", "load_model", "sweep"]
 
 
 def sweep(
@@ -32,3 +33,13 @@ def sweep(
     from orchestrator.driver.sweep import run_sweep
 
     return run_sweep(plan, started)
+
+
+def load_model(dir: str | Path, arm: str | None = None, trust_code: bool = False) -> "Model":
+    """The winner of the study in `dir`, another of its arms, or the model in a model folder.
+
+    A model that carries a user's Python file is refused without `trust_code`.
+    """
+    from orchestrator.inference import model
+
+    return model.load_model(dir, arm, trust_code)

@@ -1,0 +1,123 @@
+"""The commands that use a saved model."""
+
+import csv
+import gc
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Option
+
+from orchestrator.cli.data import DataKeys, Source, data_spec
+from orchestrator.errors import UserError
+
+if TYPE_CHECKING:
+    from orchestrator.inference.model import Model
+
+Folder = Annotated[Path, Argument(metavar="DIR", help="A study's output folder, or a model folder.")]
+Arm = Annotated[
+    str | None, Option(metavar="NAME", help="Another arm than the winner, named as in summary.csv.")
+]
+Trust = Annotated[bool, Option("--trust-code", help="Run the Python file that the model carries.")]
+
+
+def predict(
+    folder: Folder,
+    images: Annotated[list[str], Argument(help="Photos, or folders of them.")],
+    explain: Annotated[
+        Path | None, Option(metavar="OUTDIR", help="Write a Grad-CAM overlay of each photo there.")
+    ] = None,
+    arm: Arm = None,
+    trust_code: Trust = False,
+) -> None:
+    """Diagnose photos. Prints CSV: path,label,confidence."""
+    model = _load(folder, arm, trust_code)
+    from orchestrator.data.files import counted
+    from orchestrator.inference.overlays import Overlays
+    from orchestrator.inference.photos import gather
+    from orchestrator.results.spreadsheet import inert
+    from orchestrator.terminal.console import printable, say
+
+    photos, done = gather(images), 0
+    overlays = Overlays(model, explain) if explain else None
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    table.writerow(["path", "label", "confidence"])
+    for found in model.diagnose(photos):
+        if found.error:
+            say(f"Skipped {found.path}: {found.error}", style="yellow")
+            continue
+        names = (inert(printable(str(name))) for name in (found.path, found.label))
+        table.writerow([*names, f"{found.confidence:.4f}"])
+        if overlays:
+            overlays.write(Path(str(found.path)))
+        done += 1
+    if not done:
+        raise UserError("No photo could be diagnosed.")
+    if done < len(photos):
+        say(f"Skipped {len(photos) - done:,} of {counted(len(photos), 'photo')}.", style="yellow")
+    if overlays:
+        say(f"Wrote {counted(done, 'overlay')} to {explain}.")
+
+
+def evaluate(
+    folder: Folder,
+    source: Source,
+    sets: DataKeys = None,
+    part: Annotated[
+        Literal["train", "validation", "test"] | None, Option(help="Only this of the data's own parts.")
+    ] = None,
+    match: Annotated[
+        list[str] | None,
+        Option(metavar="THEIRS=OURS", help="Read a class of the data as one of the model's. Repeatable."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
+    arm: Arm = None,
+    trust_code: Trust = False,
+) -> None:
+    """Score a model on another labelled set."""
+    spec, model = data_spec(source, sets), _load(folder, arm, trust_code)
+    from orchestrator.inference import evaluation
+    from orchestrator.inference.evaluation_text import describe
+    from orchestrator.terminal.console import printable
+
+    result = evaluation.evaluate(model, spec, part, match or ())
+    print(json.dumps(vars(result), indent=2) if as_json else printable(describe(result)))
+
+
+def export(
+    folder: Folder,
+    onnx: Annotated[Path, Option(metavar="FILE", help="The .onnx file to write.")],
+    arm: Arm = None,
+) -> None:
+    """Write a model for phones and edge boxes."""
+    from orchestrator.inference.locate import locate
+
+    place = locate(folder, arm)
+    from orchestrator.inference.export import export_onnx
+    from orchestrator.inference.saved import read_model
+    from orchestrator.terminal.console import say
+
+    saved = read_model(place)
+    difference = export_onnx(saved, onnx)
+    say(f"Wrote {onnx}. Under ONNX Runtime its probabilities are within {difference:.0e} of torch's.")
+    if saved.recipe.preprocess != "color":
+        say(
+            f"The preprocessing '{saved.recipe.preprocess}' is not in the file: apply it to each resized photo.",
+            style="yellow",
+        )
+
+
+def _load(folder: Path, arm: str | None, trust_code: bool) -> "Model":
+    """This process is ours, so it can be tuned in ways that a caller of `load_model` might not want."""
+    from orchestrator.inference.locate import locate
+    from orchestrator.training.allocator import keep_freed_pages
+
+    place = locate(folder, arm)
+    keep_freed_pages()
+    gc.disable()  # Importing torch and timm makes a million objects and no garbage.
+    from orchestrator.inference.model import load_model
+
+    gc.freeze()
+    gc.enable()
+    return load_model(place, trust_code=trust_code)

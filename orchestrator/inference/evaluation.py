@@ -1,0 +1,142 @@
+"""A model's score on a labelled set whose classes need not be its own."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from orchestrator.data.catalogue import STRADDLES, exclusions
+from orchestrator.data.files import counted, some
+from orchestrator.data.listing import Excluded, folded
+from orchestrator.data.survey import Survey, survey
+from orchestrator.errors import UserError, did_you_mean
+from orchestrator.inference.model import Diagnosis, Model
+from orchestrator.study.source import DataSpec
+from orchestrator.terminal.console import track
+from orchestrator.training.metrics import class_scores, confusion, scores
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    arm: str
+    data: str
+    images: int
+    scores: dict[str, float]
+    """accuracy, loss, macro_precision, macro_recall and macro_f1, as a sweep computes them."""
+    mean_confidence: float
+    per_class: list[dict[str, Any]]
+    classes: list[str]
+    confusion: list[list[int]]
+    """Rows are true classes. Rows and columns follow `classes`, which are the model's."""
+    matched: dict[str, str]
+    only_in_data: dict[str, int]
+    only_in_model: list[str]
+    excluded: list[dict[str, str]]
+    notes: list[str]
+
+
+def evaluate(model: Model, spec: DataSpec, part: str | None = None, pairs: Sequence[str] = ()) -> Evaluation:
+    """`pairs` are written `THEIRS=OURS`, for classes that the data and the model call by different names."""
+    found = survey(spec)
+    rows = _rows(found, part)
+    counts = Counter(found.entries[row].label for row in rows)
+    matched = match_classes(sorted(counts), model.classes, pairs)
+    rows = [row for row in rows if found.entries[row].label in matched]
+    answers = track(model.diagnose([Path(found.files[row]) for row in rows]), "Scoring", len(rows))
+    excluded = [item for item in exclusions(found) if item.reason != STRADDLES]
+    truth, scored = [], []
+    for row, answer in zip(rows, answers, strict=True):
+        entry = found.entries[row]
+        if answer.error:
+            excluded.append(Excluded(entry.path, entry.label, answer.error))
+        else:
+            truth.append(model.classes.index(matched[entry.label]))
+            scored.append(answer)
+    if not scored:
+        raise UserError(f"No image could be scored. {excluded[-1].path}: {excluded[-1].reason}")
+    return Evaluation(
+        arm=model.saved.card.arm,
+        data=found.listing.name,
+        **_figures(np.array(truth), scored, model.classes),
+        matched=matched,
+        only_in_data={label: count for label, count in sorted(counts.items()) if label not in matched},
+        only_in_model=[name for name in model.classes if name not in matched.values()],
+        excluded=[item._asdict() for item in excluded],
+        notes=_notes(found, part, model.saved.card.data),
+    )
+
+
+def match_classes(theirs: list[str], ours: list[str], pairs: Sequence[str] = ()) -> dict[str, str]:
+    """Case, spacing and punctuation are ignored wherever that leaves one candidate."""
+    matched = {label: name for label in theirs if (name := _same(label, ours))}
+    matched |= dict(_pair(pair, theirs, ours) for pair in pairs)
+    if not matched:
+        raise UserError(
+            f"None of the data's classes ({some(theirs, 10)}) is one of the model's ({some(ours, 10)}). "
+            "Pair them with --match THEIRS=OURS."
+        )
+    return matched
+
+
+def _same(label: str, names: list[str]) -> str | None:
+    for form in (str, folded, lambda name: "".join(filter(str.isalnum, folded(name))) or name):
+        if len(found := [name for name in names if form(name) == form(label)]) == 1:
+            return found[0]
+    return None
+
+
+def _pair(pair: str, theirs: list[str], ours: list[str]) -> tuple[str, str]:
+    """Either name may hold an equals sign of its own."""
+    for left, right in ((pair[:at], pair[at + 1 :]) for at, letter in enumerate(pair) if letter == "="):
+        if (label := _same(left, theirs)) and (name := _same(right, ours)):
+            return label, name
+    left, _, right = pair.partition("=")
+    word, owner, names = (right, "model", ours) if _same(left, theirs) else (left, "data", theirs)
+    raise UserError(
+        f"--match {pair}: the {owner} has no class '{word}'. Write THEIRS=OURS. {did_you_mean(word, names)}"
+    )
+
+
+def _rows(found: Survey, part: str | None) -> list[int]:
+    rows = np.flatnonzero(~found.doubly_labelled).tolist()
+    if not rows:
+        raise UserError(f"{found.listing.name} has no usable image. `orchestrate audit` says why.")
+    if part and not (rows := [row for row in rows if found.entries[row].part == part]):
+        raise UserError(f"{found.listing.name} has no {part} part. Leave --part out to score all of it.")
+    return rows
+
+
+def _figures(truth: np.ndarray, answers: list[Diagnosis], classes: list[str]) -> dict[str, Any]:
+    logits = np.stack([answer.logits for answer in answers])
+    loss = functional.cross_entropy(torch.from_numpy(logits).double(), torch.from_numpy(truth)).item()
+    matrix = confusion(truth, logits.argmax(1), len(classes))
+    columns = class_scores(matrix)._asdict()
+    return {
+        "images": len(truth),
+        "scores": scores(truth, logits.argmax(1), len(classes)) | {"loss": loss},
+        "mean_confidence": float(np.mean([answer.confidence for answer in answers])),
+        "per_class": [
+            {"class": classes[at]} | {name: column[at].item() for name, column in columns.items()}
+            for at in np.flatnonzero(matrix.sum(0) + matrix.sum(1))
+        ],
+        "classes": classes,
+        "confusion": matrix.tolist(),
+    }
+
+
+def _notes(found: Survey, part: str | None, trained_on: str) -> list[str]:
+    notes = list(found.listing.notes)
+    if found.has_parts and not part:
+        parts = counted(len(set(found.parts.tolist())), "part")
+        notes.append(f"The data's {parts} were scored together. --part test scores only the held-out one.")
+    if found.listing.name == trained_on and part != "test":
+        notes.append(
+            f"The model was trained on data named {trained_on}. If this is the same, the score includes "
+            "training images and is too high."
+        )
+    return notes

@@ -1,0 +1,38 @@
+"""An evaluation, as a person reads it."""
+
+from orchestrator.data.files import counted, some
+from orchestrator.inference.evaluation import Evaluation
+
+
+def describe(result: Evaluation) -> str:
+    scores = result.scores
+    headline = (
+        f"Accuracy {scores['accuracy']:.2%} on {counted(result.images, 'image')} of {result.data} "
+        f"(arm: {result.arm}).\n"
+        f"Macro precision {scores['macro_precision']:.2%}, recall {scores['macro_recall']:.2%}, "
+        f"F1 {scores['macro_f1']:.2%}. Loss {scores['loss']:.4f}. Mean confidence {result.mean_confidence:.2%}."
+    )
+    return "\n\n".join(filter(None, [headline, _table(result), "\n".join(_remarks(result))]))
+
+
+def _table(result: Evaluation) -> str:
+    width = max(len("class"), *(len(row["class"]) for row in result.per_class))
+    lines = [f"{'class':<{width}}  precision   recall       F1   images"]
+    for row in result.per_class:
+        figures = f"{row['precision']:>11.2%}{row['recall']:>9.2%}{row['f1']:>9.2%}{row['support']:>9,}"
+        lines.append(f"{row['class']:<{width}}{figures}")
+    return "\n".join(lines)
+
+
+def _remarks(result: Evaluation) -> list[str]:
+    remarks = [f"Read '{theirs}' as '{ours}'." for theirs, ours in result.matched.items() if theirs != ours]
+    if result.only_in_data:
+        names = ", ".join(f"{label} ({counted(n, 'image')})" for label, n in result.only_in_data.items())
+        remarks.append(f"Not scored, since the model has no such class: {names}. --match pairs two names.")
+    if result.only_in_model:
+        names = ", ".join(result.only_in_model)
+        remarks.append(f"Not in the data, so wrong wherever the model chose them: {names}.")
+    if result.excluded:
+        files = some([f"{item['path']} ({item['reason']})" for item in result.excluded], 10)
+        remarks.append(f"Left out {counted(len(result.excluded), 'file')}: {files}.")
+    return remarks + result.notes
