@@ -22,3 +22,23 @@ def real_images():
     if not REAL_IMAGES.is_dir():
         pytest.skip("the real leaf images are not in ../shared/data")
     return REAL_IMAGES
+
+
+@pytest.fixture(scope="session")
+def toy_images(tmp_path_factory):
+    from tests.toys import write_images
+
+    return write_images(tmp_path_factory.mktemp("toy images"))
+
+
+@pytest.fixture(scope="session")
+def toy_weights(tmp_path_factory):
+    """A weights file for timm's test_resnet, so that transfer learning needs no download."""
+    import safetensors.torch
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    file = tmp_path_factory.mktemp("weights") / "test_resnet.safetensors"
+    safetensors.torch.save_file(timm.create_model("test_resnet", zero_init_last=False).state_dict(), file)
+    return str(file)

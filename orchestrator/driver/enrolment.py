@@ -128,5 +128,6 @@ def _explain_pieces(arms: list[ReadyArm]) -> None:
     if sizes:
         span = f"{min(sizes)}" + (f" to {max(sizes)}" if max(sizes) > min(sizes) else "")
         say(
-            f"In {len(sizes)} of {len(arms)} arms, batches too large for memory train in pieces of at most {span} images."
+            f"In {len(sizes)} of {len(arms)} arms, batches too large for memory "
+            f"train in pieces of at most {span} images."
         )

@@ -71,7 +71,8 @@ class View:
             self.advised = True
             say(
                 f"This study needs about {duration(left)} here. To cut it down, stop with Ctrl-C and add, for example, "
-                "--set data.per_class=100 --set train.image_size=128 --set train.epochs=8 --set trials=4 --set repeats=3"
+                "--set data.per_class=100 --set train.image_size=128 --set train.epochs=8 "
+                "--set trials=4 --set repeats=3"
             )
 
     def _name(self, trial: Trial) -> str:

@@ -19,6 +19,7 @@ from orchestrator.driver.live import View
 from orchestrator.driver.logfile import logging_to
 from orchestrator.driver.plan import Plan
 from orchestrator.driver.supplies import gather_pixels, gather_weights
+from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.standings import trials_by_arm
 from orchestrator.ledger.store import Ledger
 from orchestrator.results.mirror import Mirror
@@ -40,9 +41,9 @@ def run_sweep(plan: Plan, started: float) -> "Results":
     """`started` is when the time limit began to run."""
     brief(plan)
     try:
-        with _sigterm_interrupts(), claimed(plan.out, Path(plan.study.data.source)) as ledger:
-            with logging_to(plan.out / LOG):
-                return _sweep(plan, ledger, started)
+        source = Path(plan.study.data.source)
+        with _sigterm_interrupts(), claimed(plan.out, source) as ledger, logging_to(plan.out / LOG):
+            return _sweep(plan, ledger, started)
     finally:
         release_entries()
 
@@ -77,7 +78,8 @@ def _checked_images(plan: Plan) -> Catalogue:
         say(note)
     if not images.synthetic:
         say(
-            f"The leaf is known for {images.known_leaf_share:.0%} of the images; the rest are grouped with their copies only."
+            f"The leaf is known for {images.known_leaf_share:.0%} of the images; "
+            "the rest are grouped with their copies only."
         )
     return images.sample(smoke.IMAGES_PER_CLASS) if plan.smoke else images
 
@@ -104,11 +106,16 @@ def _conclude(ledger: Ledger, mirror: Mirror, patience: float) -> "Results":
     study = ledger.read()
     results = write_outputs(ledger, study)
     show_ranking(study)
+    _write_report(ledger, study)
     if not mirror.wait(patience):
         say(
             f"MLflow is behind ({mirror.error}; see {LOG}). The same command brings it up to date without training."
         )
     return results
+
+
+def _write_report(ledger: Ledger, study: StudyRecord) -> None:
+    return
 
 
 def _sign_off(results: "Results", planner: Planner) -> None:

@@ -1,6 +1,7 @@
 """The ranking as a terminal shows it."""
 
 from rich import box
+from rich.segment import Segments
 from rich.table import Table
 
 from orchestrator.ledger.records import StudyRecord
@@ -20,9 +21,9 @@ def show_ranking(study: StudyRecord) -> None:
     cohorts = ranking(study)
     for cohort, arms in cohorts.items():
         say(f"\n{study.name} on {study.data.name}, {cohort}", style="bold")
-        table = _table(arms, study.metric)
         # A log has no width to keep to, and a row that is cut up cannot be searched for.
-        console.print(table, width=None if console.is_terminal else 10_000, crop=False)
+        options = console.options if console.is_terminal else console.options.update_width(10_000)
+        console.print(Segments(console.render(_table(arms, study.metric), options)), crop=False)
     say(f"Ranked by validation {METRIC_NAMES[study.metric]}, which is optimistic. Report the test scores.")
     if unfinished := sum(not arm.finished for arm in in_order(cohorts)):
         say(

@@ -16,6 +16,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
 )
+os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "warning")  # Its C++ side writes straight to the terminal.
 
 import psutil
 import ray

@@ -93,9 +93,9 @@ class Planner:
         return min(turns, key=place, default=None)
 
     def _next_stage(self, arm: Standing, hurry: bool) -> Stage | None:
-        if len(arm.repeats) < self.study.repeats and not arm.finished:
-            if arm.searched or (hurry and arm.chosen and not arm.repeats):
-                return "repeat"
+        due = arm.searched or (hurry and arm.chosen and not arm.repeats)
+        if due and len(arm.repeats) < self.study.repeats and not arm.finished:
+            return "repeat"
         return "search" if len(arm.searches) < arm.arm.trials else None
 
     def _in_a_hurry(self) -> bool:

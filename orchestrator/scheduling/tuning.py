@@ -51,7 +51,8 @@ class _Dispatcher(Searcher):
         self.placed.pop(trial_id, None)
 
     def save(self, checkpoint_path: str) -> None:
-        raise NotImplementedError  # Tune's sign that there is no state to keep.
+        """The ledger holds all the state."""
+        Path(checkpoint_path).touch()
 
 
 class _Judge(FIFOScheduler):

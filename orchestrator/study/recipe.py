@@ -150,9 +150,9 @@ class Recipe(Settings):
             wide_head = self.head == "dense" or (self.head == "original" and self.model.startswith("vgg"))
             lr = 1e-4 if wide_head else 1e-2
         else:
-            lr = 2e-3 if batch_norm else 1e-4
+            lr = (1e-3 if fine_tuning else 3e-3) if batch_norm else 1e-4
         lr *= 10 if self.optimizer == "sgd" else 1
-        scale = 5.0 if fine_tuning and self.head != "dense" else 1.0
+        scale = 10.0 if fine_tuning and self.head != "dense" else 1.0
         return self.replace(lr=self.lr or lr, head_lr_scale=self.head_lr_scale or scale)
 
     def replace(self, **settings: Any) -> "Recipe":

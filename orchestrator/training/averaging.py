@@ -11,7 +11,8 @@ from orchestrator.training.inputs import Inputs, parted
 
 # The average leans on about the last sixth of the steps so far, however long the trial is.
 RECENCY = 6
-STATISTICS_IMAGES = 256
+# Batch-norm statistics come from a tenth of the training images, within these bounds.
+FEWEST_IMAGES, MOST_IMAGES = 64, 512
 
 
 class Average:
@@ -25,6 +26,7 @@ class Average:
 
     def settled(self, inputs: Inputs, shuffled: np.ndarray, piece: int) -> nn.Module:
         """The averaged network, with batch-norm statistics of its own from plain training images."""
-        parts = parted(shuffled[:STATISTICS_IMAGES], min(piece, 64))
+        count = min(max(len(shuffled) // 10, FEWEST_IMAGES), MOST_IMAGES)
+        parts = parted(shuffled[:count], min(piece, 64))
         update_bn((inputs.batch(part) for part in parts), self.network)
         return self.network

@@ -1,0 +1,153 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from orchestrator.training.inputs import Images, parted
+from orchestrator.training.job import ANY_MERIT, Epoch
+from orchestrator.training.loop import Trainer, _class_weights
+from orchestrator.training.model import build
+from orchestrator.training.optimizers import _plateaus
+from orchestrator.training.trial import fitted_temperature, run_trial, start
+from tests.toys import CPU, finish, numbers, toy_job
+
+# No batch norm and no dropout, so the size of a piece changes nothing.
+PLAIN_NET = {"model": "test_convnext", "dropout": 0}
+
+
+def trained(job, device=CPU):
+    model, trainer = start(job, device)
+    list(trainer.run())
+    return model, trainer
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"optimizer": "sgd", "schedule": "constant"},
+        {"optimizer": "adam", "schedule": "plateau", "head": "batchnorm"},
+    ],
+)
+def test_it_learns(tmp_path, settings):
+    _, outcome = finish(job := toy_job(tmp_path, settings | {"epochs": 8}, count=120))
+    assert np.mean(outcome.predictions.predicted == job.labels[job.test]) > 0.85
+
+
+def test_pieces_add_up_to_the_whole_batch(tmp_path):
+    settings = PLAIN_NET | {"optimizer": "sgd", "augment": "affine", "l1": 1e-3, "class_weights": "balanced"}
+    whole, _ = trained(toy_job(tmp_path, settings, count=49))
+    pieces, _ = trained(toy_job(tmp_path, settings | {"micro_batch": 5}, count=49))
+    torch.testing.assert_close(pieces.state_dict(), whole.state_dict(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "plateau"])
+def test_a_resumed_trial_ends_as_an_uninterrupted_one(tmp_path, schedule):
+    job = toy_job(tmp_path, {"epochs": 4, "schedule": schedule}, send_model_above=ANY_MERIT)
+    epochs, outcome = finish(job)
+    first = next(update for update in run_trial(job, CPU, checkpoint_seconds=0) if update.checkpoint)
+    rest, resumed = finish(replace(job, checkpoint=first.checkpoint))
+    assert numbers(first.epochs + rest) == numbers(epochs)
+    assert resumed.model == outcome.model
+
+
+def test_a_short_trial_writes_no_checkpoint(tmp_path):
+    assert not any(update.checkpoint for update in run_trial(toy_job(tmp_path), CPU))
+
+
+@pytest.mark.parametrize("batch_size", [2, 30, 500])
+def test_a_last_batch_of_one_and_a_batch_larger_than_the_data(tmp_path, batch_size):
+    job = toy_job(tmp_path, {"batch_size": batch_size, "head": "batchnorm", "epochs": 1}, count=49)
+    updates = list(run_trial(job, CPU))
+    assert updates[-1].outcome.status == "complete"
+    assert sum(update.images for update in updates) == 31
+
+
+def test_parts_hold_every_row_once():
+    for count in range(2, 70):
+        for most in (3, 7, 32):
+            parts = parted(np.arange(count), most)
+            assert np.concatenate(parts).tolist() == list(range(count))
+            assert all(2 <= len(part) <= most for part in parts)
+
+
+@pytest.mark.parametrize("settings", [{}, {"optimizer": "sgd"}, {"batch_size": 500}, {"freeze": True}])
+def test_a_hopeless_rate_diverges(tmp_path, toy_weights, settings):
+    _, outcome = finish(toy_job(tmp_path, settings | {"lr": 1e6}, weights=toy_weights))
+    assert (outcome.status, outcome.error[:8], outcome.predictions) == ("failed", "diverged", None)
+
+
+def test_early_stopping_waits_its_patience(tmp_path):
+    settings = PLAIN_NET | {"epochs": 9, "patience": 2, "lr": 1e-30, "average": False}
+    epochs, outcome = finish(toy_job(tmp_path, settings))
+    assert (len(epochs), outcome.status) == (3, "complete")
+
+
+def test_the_plateau_schedule_cuts_after_three_idle_epochs():
+    losses = [3, 2, 2, 2, 2, 1, 1, 1, 1]
+    assert [_plateaus(losses[:count]) for count in range(1, 10)] == [0, 0, 0, 0, 1, 1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("penalty", ["l1", "l2"])
+def test_penalties_shrink_the_head(tmp_path, penalty):
+    free, held = (trained(toy_job(tmp_path, {penalty: amount, "lr": 0.02}))[0] for amount in (0, 1))
+    assert held.head[-1].weight.abs().mean() < 0.7 * free.head[-1].weight.abs().mean()
+
+
+def test_balanced_classes_weigh_the_same(tmp_path):
+    job = replace(toy_job(tmp_path, {"class_weights": "balanced"}), train=np.array([0, 3, 6, 9, 1, 2]))
+    assert _class_weights(job).tolist() == [0.5, 2, 2]
+
+
+def test_the_saved_weights_and_the_test_scores_are_those_of_the_best_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr(Epoch, "merit", lambda epoch, metric: (float(epoch.epoch == 2), 0))
+    job = toy_job(tmp_path, {"epochs": 4}, send_model_above=ANY_MERIT)
+    job = replace(job, test=job.validation)
+    epochs, outcome = finish(job)
+    model = build(job.recipe, 3).eval()
+    model.load_state_dict(safetensors.torch.load(outcome.model))
+    logits = model(Images(job.pixels, job.recipe.augmentation, CPU).batch(job.test))
+    loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(job.labels[job.test])).item()
+    assert [loss, outcome.predictions.loss.mean()] == pytest.approx([epochs[1].val_loss] * 2, abs=1e-5)
+    assert abs(epochs[3].val_loss - loss) > 1e-3
+
+
+@pytest.mark.parametrize("head", ["original", "batchnorm", "dense"])
+def test_a_head_on_cached_features_matches_one_trained_through_the_backbone(tmp_path, toy_weights, head):
+    settings = {"init": "transfer", "freeze": True, "augment": "none", "head": head, "epochs": 3}
+    job = toy_job(tmp_path, settings, weights=toy_weights, weights_key="toy")
+    _, cached = trained(job)
+    model = build(job.recipe, 3, toy_weights, job.seed)
+    before = {name: value.clone() for name, value in model.backbone.state_dict().items()}
+    through = Trainer(job, model, model.head, Images(job.pixels, job.recipe.augmentation, CPU), CPU)
+    list(through.run())
+    torch.testing.assert_close(cached.best_logits, through.best_logits, atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(model.backbone.state_dict(), before, atol=0, rtol=0)
+
+
+def test_features_are_computed_once_for_all_trials(tmp_path, toy_weights, monkeypatch):
+    settings = {"init": "transfer", "freeze": True, "augment": "rotate_flip", "views": 3}
+    job = toy_job(tmp_path, settings, weights=toy_weights, weights_key="toy")
+    inputs = trained(job)[1].inputs
+    assert len({view.tobytes() for view in inputs.views}) == 3
+    assert np.array_equal(inputs.batch(job.validation), inputs.plain[job.validation])
+    monkeypatch.setattr(Images, "batch", None)
+    other = replace(job, seed=2, recipe=job.recipe.replace(lr=0.1, views=2))
+    assert finish(other)[1].status == "complete"
+
+
+def test_the_temperature_undoes_overconfidence():
+    torch.manual_seed(0)
+    logits = torch.randn(4000, 5) * 2
+    labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
+    assert fitted_temperature(logits * 3, labels) == pytest.approx(3, rel=0.08)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("room", [0, 1e9])
+def test_it_learns_on_a_gpu(tmp_path, room):
+    job = toy_job(tmp_path, {"epochs": 8}, count=120, resident_bytes=room)
+    outcome = list(run_trial(job, torch.device("cuda")))[-1].outcome
+    assert np.mean(outcome.predictions.predicted == job.labels[job.test]) > 0.85
