@@ -116,8 +116,11 @@ def _load(folder: Path, arm: str | None, trust_code: bool) -> "Model":
     place = locate(folder, arm)
     keep_freed_pages()
     gc.disable()  # Importing torch and timm makes a million objects and no garbage.
+    import torch
+
     from orchestrator.inference.model import load_model
 
     gc.freeze()
     gc.enable()
+    torch.set_num_threads(1)
     return load_model(place, trust_code=trust_code)

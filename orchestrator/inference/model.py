@@ -50,7 +50,8 @@ class Model:
     def __init__(self, saved: SavedModel, trust_code: bool = False) -> None:
         self.saved, self.classes = saved, saved.card.classes
         self._preprocess = saved.preprocessor(trust_code)
-        self._network = fold_batch_norms(saved.network(), saved.size)
+        with _single_threaded_layers():
+            self._network = fold_batch_norms(saved.network(), saved.size)
 
     def __repr__(self) -> str:
         return f"<Model {self.saved.recipe.model}, arm {self.saved.card.arm!r}, {len(self.classes)} classes>"
@@ -79,9 +80,6 @@ class Model:
         """Each core decodes and runs batches of its own, which beats sharing every small layer among them."""
         step = min(max(BATCH_PIXELS // self.saved.size**2, 1), MOST_PER_BATCH)
         batches = [photos[start : start + step] for start in range(0, len(photos), step)]
-        if len(batches) == 1:
-            yield from self._diagnose(photos)
-            return
         with _single_threaded_layers():
             for found in in_parallel(self._diagnose, batches):
                 yield from found
@@ -111,6 +109,7 @@ def load_model(folder: str | os.PathLike[str], arm: str | None = None, trust_cod
 
 @contextmanager
 def _single_threaded_layers() -> Iterator[None]:
+    """Threads that share a layer wait for each other, and on a busy machine that takes seconds a photo."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

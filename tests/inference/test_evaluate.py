@@ -1,0 +1,67 @@
+import json
+import shutil
+
+import pytest
+from sklearn.metrics import accuracy_score, f1_score
+
+from orchestrator import UserError, load_model
+from orchestrator.inference.evaluation import match_classes
+from orchestrator.ledger.standings import ranking, winner
+from orchestrator.ledger.store import open_ledger
+from tests.data.pictures import write
+
+
+def test_the_winners_test_images_give_the_winners_score(study, tmp_path, orchestrate):
+    with open_ledger(study) as ledger:
+        record = ledger.read()
+        trial, images = winner(ranking(record)).model, ledger.images(record.data.fingerprint)
+        for row in ledger.predictions(trial).rows:
+            (tmp_path / images.paths[row]).parent.mkdir(exist_ok=True)
+            shutil.copy(images.files[row], tmp_path / images.paths[row])
+    scores = json.loads(orchestrate("evaluate", study, tmp_path, "--json").out)["scores"]
+    assert scores == trial.test | {"loss": pytest.approx(trial.test["loss"], abs=1e-5)}
+
+
+def test_classes_are_matched_by_name_and_the_rest_reported(study, tmp_path, orchestrate):
+    images = study.parent / "images"
+    for ours, theirs in {
+        "Leaf_spot": "a leaf spot",
+        "=1+1": "scab",
+        'blight, "late" <b>': "BLIGHT late b",
+    }.items():
+        shutil.copytree(images / ours, tmp_path / theirs)
+    (tmp_path / "a leaf spot" / "broken.png").write_bytes(b"")
+    command = ("evaluate", study, tmp_path, "--match", "a leaf spot=leaf_spot")
+    result = json.loads(orchestrate(*command, "--json").out)
+    predicted = load_model(study).predict([images / "Leaf_spot", images / 'blight, "late" <b>']).label
+    truth = ["Leaf_spot"] * 20 + ['blight, "late" <b>'] * 20
+    assert result["scores"]["accuracy"] == accuracy_score(truth, predicted)
+    assert result["scores"]["macro_f1"] == pytest.approx(f1_score(truth, predicted, average="macro"))
+    assert (result["only_in_data"], result["only_in_model"]) == ({"scab": 20}, ["=1+1"])
+    text = orchestrate(*command).out
+    for words in ("on 40 images", "scab (20 images)", "=1+1", "a leaf spot/broken.png"):
+        assert words in text
+
+
+def test_one_class_a_table_and_a_part_can_be_scored(model_folder, tmp_path, orchestrate):
+    def scored(*source):
+        return json.loads(orchestrate("evaluate", model_folder, *source, "--json").out)["images"]
+
+    write(tmp_path / "set", ["train/leaf_spot/1.png", "train/leaf_spot/2.png", "test/leaf_spot/3.png"])
+    (tmp_path / "labels.csv").write_text("image;label\nset/train/leaf_spot/1.png;=1+1\n")
+    assert scored(tmp_path / "set" / "train" / "leaf_spot") == 2
+    assert scored(tmp_path / "set", "--part", "test") == 1
+    assert scored(tmp_path / "labels.csv") == 1
+    assert "2 parts were scored together" in orchestrate("evaluate", model_folder, tmp_path / "set").out
+    assert (
+        "no validation part"
+        in orchestrate("evaluate", model_folder, tmp_path / "set", "--part", "validation").err
+    )
+
+
+def test_a_loose_match_is_made_only_where_it_is_the_only_one():
+    assert match_classes(["A+", "a", "x=y"], ["a+", "a-", "=z"], ["x=y==z"]) == {"A+": "a+", "x=y": "=z"}
+    with pytest.raises(UserError, match=r"\(scab\).*\(rust, mildew\).*--match"):
+        match_classes(["scab"], ["rust", "mildew"])
+    with pytest.raises(UserError, match=r"the model has no class 'rsut'.*'rust'"):
+        match_classes(["scab"], ["rust", "mildew"], ["scab=rsut"])
