@@ -4,11 +4,12 @@ from orchestrator.driver.plan import Plan
 from orchestrator.driver.smoke import IMAGES_PER_CLASS
 from orchestrator.scheduling.networks import Network
 from orchestrator.study.recipe import Augmentation
-from orchestrator.terminal.console import say
+from orchestrator.terminal.console import on_stdout, say
 
 MOST_ARMS_LISTED = 12
 
 
+@on_stdout()
 def brief(plan: Plan, every_arm: bool = False) -> None:
     study, arms = plan.study, [arm for arm, _ in plan.arms]
     searches, repeats = sum(arm.trials for arm in arms), study.repeats * len(arms)

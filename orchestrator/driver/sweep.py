@@ -28,7 +28,7 @@ from orchestrator.scheduling.embedded import embedded_ray
 from orchestrator.scheduling.jobs import Supplies
 from orchestrator.scheduling.planner import Planner
 from orchestrator.scheduling.referee import Referee
-from orchestrator.terminal.console import say
+from orchestrator.terminal.console import on_stdout, say
 
 if TYPE_CHECKING:
     from orchestrator.results.outputs import Results
@@ -37,6 +37,7 @@ LOG = "sweep.log"
 MLFLOW_GRACE_SECONDS = 4
 
 
+@on_stdout()
 def run_sweep(plan: Plan, started: float) -> "Results":
     """`started` is when the time limit began to run."""
     brief(plan)

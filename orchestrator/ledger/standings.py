@@ -14,6 +14,8 @@ class Standing:
     arm: ArmRecord
     searches: list[Trial]
     """Those that the study asks for, finished or not."""
+    leader: Trial | None
+    """The best search trial so far."""
     chosen: Trial | None
     """The search trial whose recipe is repeated."""
     repeats: list[Trial]
@@ -53,7 +55,7 @@ def standing(arm: ArmRecord, trials: list[Trial], metric: str, repeats: int) -> 
     searched = sum(trial.status != "running" for trial in searches) == arm.trials
     every_repeat = [trial for trial in trials if trial.stage == "repeat" and trial.number < repeats]
     ranked = _best_first(searches, metric)
-    chosen = ranked[0] if ranked else None
+    chosen = leader = ranked[0] if ranked else None
     if not searched:
         # A time limit has the best recipe so far repeated. That stands until the search is over.
         repeated = [trial.point for trial in every_repeat if trial.status != "failed"]
@@ -71,6 +73,7 @@ def standing(arm: ArmRecord, trials: list[Trial], metric: str, repeats: int) -> 
     return Standing(
         arm=arm,
         searches=searches,
+        leader=leader,
         chosen=chosen,
         repeats=current,
         searched=searched,

@@ -4,6 +4,7 @@ Import this module before `ray`, which reads some of these switches once, at its
 """
 
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +17,6 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
 )
-os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "warning")  # Its C++ side writes straight to the terminal.
 
 import psutil
 import ray
@@ -43,7 +43,12 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
         )
     # Ray's sockets live here, and a socket's path may have 107 bytes at most.
     scratch = Path(tempfile.mkdtemp(prefix="ray", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
+    # A token for this instance alone. Left to itself, Ray would write one into the home folder, and say so.
+    tokens = ray._raylet.AuthenticationTokenLoader.instance()
+    private_token = mock.patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32))
     try:
+        private_token.start()
+        tokens.reset_cache()
         # The API server probes cloud metadata addresses even with the dashboard and usage statistics off.
         with mock.patch("ray._private.node.Node.start_api_server"):
             ray.init(
@@ -58,4 +63,6 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
         yield scratch
     finally:
         ray.shutdown()
+        private_token.stop()
+        tokens.reset_cache()
         shutil.rmtree(scratch, ignore_errors=True)

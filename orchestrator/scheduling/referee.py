@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from orchestrator.errors import UserError
 from orchestrator.files import remove
 from orchestrator.ledger.checkpoints import Checkpoints
 from orchestrator.ledger.models import ModelCard, model_folder, write_model
@@ -30,6 +31,7 @@ class Referee:
         self.planner, self.ledger, self.supplies, self.listeners = planner, ledger, supplies, listeners
         self.study, self.checkpoints = planner.study, Checkpoints(ledger.folder)
         self.deaths: Counter[int] = Counter()
+        self.heard = False
         self.checkpoints.keep_only(list(planner.waiting))
 
     def start(self) -> tuple[Trial, Job] | None:
@@ -55,7 +57,7 @@ class Referee:
 
     def hear(self, trial: Trial, update: Update) -> bool:
         """Record a worker's update. Returns whether the trial is to go on."""
-        lane = self.planner.lanes[trial.arm]
+        lane, self.heard = self.planner.lanes[trial.arm], True
         trial.epochs += update.epochs
         trial.seconds += update.seconds
         self._mark_best(trial)
@@ -63,7 +65,7 @@ class Referee:
         if update.outcome:
             self._conclude(lane, trial, update.outcome)
         elif prune:
-            trial.status = "pruned"
+            trial.status, trial.has_model = "pruned", False
         if trial.status != "running":
             trial.ended, trial.safe_epochs = time.time(), len(trial.epochs)
         if update.epochs or update.outcome:
@@ -86,6 +88,8 @@ class Referee:
         self.deaths[trial.id] += 1
         if self.deaths[trial.id] < MOST_DEATHS:
             self.planner.waiting.appendleft(self.planner.running.pop(trial.id))
+        elif not self.heard:
+            raise UserError(f"Workers die before they can train. The log in {self.ledger.folder} says why.")
         else:
             error = (
                 f"its worker died {MOST_DEATHS} times in a row; if memory ran out, set a smaller micro_batch"
@@ -112,6 +116,8 @@ class Referee:
 
     def _release(self, lane: Lane, trial: Trial) -> None:
         del self.planner.running[trial.id]
+        if not trial.has_model:  # An earlier, interrupted attempt may have left one.
+            remove(model_folder(self.ledger.folder, trial))
         if trial.status != "running":
             self.checkpoints.discard(trial)
             if trial.stage == "search" and lane.search:
@@ -120,23 +126,23 @@ class Referee:
         self._drop_spare_models(lane)
 
     def _drop_spare_models(self, lane: Lane) -> None:
-        """An arm keeps one model. The first repeat of a recipe that has been superseded keeps its own."""
-        for trial in lane.standing.searches + lane.standing.repeats:
-            if trial.has_model and trial is not lane.standing.model:
+        """An arm keeps one model and, while it searches, that of the trial that may yet take over."""
+        arm = lane.standing
+        challenger = arm.leader if not arm.searched and arm.leader is not arm.chosen else None
+        for trial in arm.searches + arm.repeats:
+            if trial.has_model and trial is not arm.model and trial is not challenger:
                 trial.has_model = False
                 self.ledger.save(trial)
                 remove(model_folder(self.ledger.folder, trial))
 
     def _model_bar(self, lane: Lane, trial: Trial) -> Merit | None:
         """What the trial must beat for its weights to be worth sending back."""
-        held = lane.standing.model
+        held, leader = lane.standing.model, lane.standing.leader
         if not held or held.status == "running":
             return ANY_MERIT
         if trial.stage == "repeat":
             return ANY_MERIT if held.stage == "search" or trial.number < held.number else None
-        return (
-            held.best.merit(self.study.metric) if held.stage == "search" or not self.study.repeats else None
-        )
+        return leader.best.merit(self.study.metric) if leader and leader.status == "complete" else ANY_MERIT
 
     def _mark_best(self, trial: Trial) -> None:
         best = max(trial.epochs, key=lambda epoch: epoch.merit(self.study.metric), default=None)

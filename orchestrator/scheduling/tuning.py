@@ -1,7 +1,8 @@
 """Ray Tune places the referee's jobs on workers. All arms and both stages share one run."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,6 +30,14 @@ TUNE_SWITCHES = {
 
 class _Leave(BaseException):
     """Leaves Tune at once. It would wrap an error, and it ends a run by storing and re-reading every trial."""
+
+
+@contextmanager
+def _leaving_on_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _Leave from error
 
 
 class _Dispatcher(Searcher):
@@ -63,18 +72,17 @@ class _Judge(FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         trial.config["job"].take()
         ours, update, planner = self.placed[trial.trial_id], result["update"].take(), self.referee.planner
-        try:
+        with _leaving_on_error():
             if isinstance(update, UserError):
                 raise update
             go_on = self.referee.hear(ours, update) if ours else planner.more_to_come and not planner.has_work
-        except Exception as error:
-            raise _Leave from error
         return str(self.CONTINUE if go_on else self.STOP)
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         trial.config["job"].take()
         if ours := self.placed.get(trial.trial_id):
-            self.referee.lost(ours)
+            with _leaving_on_error():
+                self.referee.lost(ours)
 
 
 class _Watch(tune.Callback):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study import document
@@ -16,7 +16,12 @@ from orchestrator.study.source import DataSpec, absolute
 from orchestrator.study.space import Dimension, Range, size, value_at
 
 StudySource = str | Path | Mapping[str, Any]
-_MAPPINGS = {"data": DataSpec, "resources": Resources, "overrides": Override, "augment": Augmentation}
+_MAPPINGS: dict[object, type[BaseModel]] = {
+    "data": DataSpec,
+    "resources": Resources,
+    "overrides": Override,
+    "augment": Augmentation,
+}
 
 
 def bundled() -> dict[str, Path]:

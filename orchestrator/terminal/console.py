@@ -1,7 +1,8 @@
-"""Messages and progress bars. They go to standard error, which leaves standard output for results."""
+"""Messages and progress bars. By default they go to standard error, which leaves standard output for results."""
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich import progress
@@ -11,6 +12,16 @@ T = TypeVar("T")
 
 # Markup is off because class names and paths may hold brackets.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+@contextmanager
+def on_stdout() -> Iterator[None]:
+    """For commands whose messages are their result."""
+    before, console.stderr = console.stderr, False
+    try:
+        yield
+    finally:
+        console.stderr = before
 
 
 def printable(text: str) -> str:

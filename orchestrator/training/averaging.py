@@ -18,11 +18,11 @@ FEWEST_IMAGES, MOST_IMAGES = 64, 512
 class Average:
     def __init__(self, trained: nn.Module) -> None:
         self.network = copy.deepcopy(trained).requires_grad_(False)
-        self.sources, self.targets = list(trained.parameters()), list(self.network.parameters())
+        self.sources, self.targets = tuple(trained.parameters()), tuple(self.network.parameters())
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        torch._foreach_lerp_(self.targets, self.sources, RECENCY / (step + RECENCY))  # type: ignore[call-overload]
+        torch._foreach_lerp_(self.targets, self.sources, RECENCY / (step + RECENCY))
 
     def settled(self, inputs: Inputs, shuffled: np.ndarray, piece: int) -> nn.Module:
         """The averaged network, with batch-norm statistics of its own from plain training images."""

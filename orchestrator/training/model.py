@@ -78,7 +78,7 @@ def build(recipe: Recipe, classes: int, weights: str | None = None, seed: int = 
         # A random classifier's first gradients would scramble the pretrained features.
         for parameter in head[-1].parameters():
             nn.init.zeros_(parameter)
-    return Classifier(backbone, head, recipe.freeze).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Classifier(backbone, head, recipe.freeze).to(memory_format=torch.channels_last)
 
 
 def _backbone(

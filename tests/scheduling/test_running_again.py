@@ -67,7 +67,7 @@ def test_a_changed_arm_starts_afresh_and_says_why(toy_images, tmp_path, capsys, 
     study = toy_study(toy_images, trials=1, **SEARCH)
     ran(study, tmp_path)
     assert len(ran(study, tmp_path, set=[edit])) == 2
-    assert f"afresh, because of a change in {reason}." in capsys.readouterr().err
+    assert f"afresh, because of a change in {reason}." in capsys.readouterr().out
 
 
 def test_content_counts_and_place_does_not(toy_images, tmp_path, capsys):
@@ -83,7 +83,7 @@ def test_content_counts_and_place_does_not(toy_images, tmp_path, capsys):
     (_, edited), *_ = sweep_here(study, out, by_dropout)[1]
     Image.effect_noise((32, 32), 80).save(data / "rust/leaf0_0.png")
     (_, changed), *_ = sweep_here(study, out, by_dropout)[1]
-    said = capsys.readouterr().err
+    said = capsys.readouterr().out
     assert "change in preprocess" in said and "change in the images" in said
     assert edited.pixels != changed.pixels
 
@@ -112,7 +112,7 @@ def test_a_damaged_checkpoint_is_not_used(toy_images, tmp_path, damage):
 def test_the_piece_size_is_said_and_kept(toy_images, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Capacity, "micro_batch", lambda *_: 6)
     ran(toy_study(toy_images), tmp_path)
-    assert "pieces of at most 6 images" in capsys.readouterr().err
+    assert "pieces of at most 6 images" in capsys.readouterr().out
     monkeypatch.undo()
     assert sweep_here(toy_study(toy_images, repeats=2), tmp_path, by_dropout)[
         0
@@ -192,3 +192,11 @@ def test_folders_that_are_not_ours_to_write_are_refused(toy_images, tmp_path):
     sqlite3.connect(tmp_path / "out/ledger.db").execute("PRAGMA user_version = 99").close()
     with pytest.raises(UserError, match="format version 99"):
         ran(study, tmp_path / "out")
+
+
+def test_an_arm_has_a_model_while_its_new_best_recipe_awaits_its_repeat(toy_images, tmp_path):
+    study = toy_study(toy_images, trials=1, pruner="none", **SEARCH)
+    ran(study, tmp_path, scripted(lambda job, epoch: 0.5))
+    with pytest.raises(KeyboardInterrupt):
+        ran(study | {"trials": 3}, tmp_path, stopping_after(4, scripted(lambda job, epoch: 0.9)))
+    assert read_card(tmp_path / "model").trial == 3

@@ -65,7 +65,7 @@ def finished(out):
 
 @contextlib.contextmanager
 def started(arguments):
-    with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL) as process:
         try:
             yield process
         finally:
@@ -121,7 +121,7 @@ def test_optuna_mlflow_and_the_table_agree_on_what_was_pruned(hopeless):
 def test_an_arm_without_a_result_exits_with_1_and_the_other_finishes(hopeless):
     out, done = hopeless
     assert done.returncode == 1
-    assert "'optimizer=sgd' ended without a result. The first cause: diverged" in done.stderr
+    assert "'optimizer=sgd' ended without a result. The first cause: diverged" in done.stdout
     best = pd.read_csv(out / "summary.csv").iloc[0]
     assert (best.arm, best.n) == ("optimizer=adamw", 2) and best.test_accuracy_mean > 0.7
     (parent,) = [run for run in mlflow_runs(out)[2] if run.info.run_name == best.arm]
@@ -158,7 +158,8 @@ def test_a_killed_worker_ctrl_c_and_kill_9_lose_nothing(toy_images, tmp_path):
         sweep.terminate()
         assert sweep.wait() == 130
     assert_all_end(children)
-    assert len(pd.read_csv(out / "trials.csv")) == (so_far := len(finished(out)))
+    so_far = len(finished(out))
+    assert len(pd.read_csv(out / "trials.csv")) == so_far
     with started(arguments) as sweep:
         wait_for(lambda: len(finished(out)) >= so_far + 4, sweep)
         children = psutil.Process(sweep.pid).children(recursive=True)
