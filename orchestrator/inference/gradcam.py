@@ -1,7 +1,7 @@
 """Where in an image a network finds the evidence for its answer.
 
-Each position keeps its own gradient (the HiResCAM form). Under a head that pools this is plain Grad-CAM, and
-under one that does not, such as `dense` or VGG's, it stays true to what the head reads.
+Each position of a feature map keeps its own gradient (the HiResCAM form). Under a head that pools this is
+plain Grad-CAM, and under one that does not, such as `dense` or VGG's, it stays true to what the head reads.
 """
 
 import math
@@ -47,15 +47,17 @@ class GradCam:
         logits = self._network(as_input(torch.from_numpy(pixels[None])))[0]
         # What raises every class alike is no evidence for any of them.
         (gradient,) = torch.autograd.grad(logits.max() - logits.mean(), self._features)
-        heat = self._by_place((gradient * self._features.detach())[0]).relu()
+        heat = self._by_place(self._features.detach()[0], gradient[0]).relu()
         return (heat / heat.max().clamp(min=1e-20)).numpy()
 
     def _keep(self, features: Tensor) -> Tensor:
         self._features = features.detach().requires_grad_()
         return self._features.clone()  # The next layer may work in place.
 
-    def _by_place(self, evidence: Tensor) -> Tensor:
-        if evidence.ndim == 3:
-            return evidence.sum(-1 if getattr(self._net, "output_fmt", None) == "NHWC" else 0)
-        patches = evidence[self._net.num_prefix_tokens :].sum(-1)
+    def _by_place(self, features: Tensor, gradient: Tensor) -> Tensor:
+        if features.ndim == 3:
+            return (features * gradient).sum(-1 if getattr(self._net, "output_fmt", None) == "NHWC" else 0)
+        # Gradients are averaged here, or a few blank patches on which attention parks would take all the heat.
+        first = self._net.num_prefix_tokens
+        patches = features[first:] @ gradient[first:].mean(0)
         return patches.view(math.isqrt(len(patches)), -1)

@@ -8,6 +8,7 @@ from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.standings import ranking, winner
 from orchestrator.results.logged_model import log_winner
 from orchestrator.results.tracking import Tracker
+from orchestrator.results.views import save_views
 
 # isort: split
 # After `tracking`, which turns telemetry off.
@@ -21,6 +22,7 @@ FILES_TAG, DATA_TAG = "orchestrate.files", "orchestrate.data"
 def attach(tracker: Tracker, study: StudyRecord) -> None:
     """A tag written after each step says what a run holds, so only what is missing or stale is done again."""
     best = winner(ranking(study))
+    save_views(tracker.client, tracker.client.get_experiment(tracker.experiment), study)
     _attach_data(tracker, study)
     # Without a winner there is still a report, which says why.
     _attach_files(tracker, study.folder, tracker.arm_run(best.arm if best else study.arms[0]))
@@ -36,6 +38,8 @@ def _attach_data(tracker: Tracker, study: StudyRecord) -> None:
     for run, tags in tracker.runs.values():
         if run in runs and tags.get(DATA_TAG) != data.fingerprint:
             tracker.client.log_inputs(run, [used])
+            # Also because MLflow's compare view shows an error if only some of the runs have a file.
+            tracker.client.log_dict(run, vars(data), "data.json")
             _mark(tracker, run, tags, DATA_TAG, data.fingerprint)
 
 

@@ -26,7 +26,7 @@ PACKAGE = Path(__file__).parents[1]
 SCRIPT = PACKAGE / "results" / "pyfunc_model.py"
 REQUIREMENTS = (
     *("mlflow", "numpy", "opencv-python-headless", "pandas", "pillow", "pillow-heif", "pydantic"),
-    *("safetensors", "timm", "torch", "torchvision"),
+    *("psutil", "safetensors", "timm", "torch", "torchvision"),
 )
 """What loading and predicting import. Orchestrate itself is on no index, and travels inside the model."""
 SIGNATURE = ModelSignature(

@@ -4,12 +4,14 @@ import logging
 import os
 import socket
 import sqlite3
+import warnings
 from urllib.parse import urlsplit
 
 from orchestrator.errors import UserError
 from orchestrator.ledger.records import StudyRecord
 from orchestrator.results.relocation import ARTIFACTS, relocate
 from orchestrator.results.tracking import tracking_uri
+from orchestrator.results.views import ARMS_PAGE, save_views
 from orchestrator.terminal.console import say
 
 # isort: split
@@ -61,16 +63,18 @@ def _relocate(study: StudyRecord) -> None:
 
 def _page(study: StudyRecord, uri: str) -> str:
     try:
-        experiment = MlflowClient(uri).get_experiment_by_name(study.name)
+        client = MlflowClient(uri)
+        if experiment := client.get_experiment_by_name(study.name):
+            save_views(client, experiment, study)  # A sweep that is still running has not yet.
     except Exception as error:  # Each kind of store has errors of its own, and they may quote a password.
         store = "MLFLOW_TRACKING_URI names" if os.environ.get("MLFLOW_TRACKING_URI") else "mlflow.db holds"
-        raise UserError(f"The store that {store} cannot be read ({type(error).__name__}).") from None
+        raise UserError(f"The store that {store} cannot be used ({type(error).__name__}).") from None
     if not experiment:
         raise UserError(
             f"MLflow's store has no experiment '{study.name}'. Check MLFLOW_TRACKING_URI, or run the sweep's "
             "command again, which fills the store without training."
         )
-    return f"/#/experiments/{experiment.experiment_id}/runs"
+    return f"/#/experiments/{experiment.experiment_id}/{ARMS_PAGE}"
 
 
 def _serve(study: StudyRecord, uri: str, listener: socket.socket) -> None:
@@ -84,6 +88,7 @@ def _serve(study: StudyRecord, uri: str, listener: socket.socket) -> None:
 
     handlers.initialize_backend_stores(uri, uri, (study.folder / ARTIFACTS).as_uri())
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="mlflow")  # Its own deprecations, which no user can act on.
     server = make_server(HOST, port, app, threaded=True, fd=listener.fileno())
     say("MLflow is showing the study at this address. Ctrl-C ends it.")
     print(f"http://{HOST}:{port}{page}", flush=True)
