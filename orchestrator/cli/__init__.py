@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import data, model, sweep, ui
+from orchestrator.cli import data, model, results, sweep, ui
 from orchestrator.errors import UserError
 
 app = typer.Typer(
@@ -15,7 +15,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (sweep.sweep, data.init, data.audit, ui.ui, model.predict, model.evaluate, model.export):
+for command in (
+    sweep.sweep,
+    data.init,
+    data.audit,
+    ui.ui,
+    model.predict,
+    model.evaluate,
+    model.export,
+    results.status,
+    results.report,
+):
     app.command()(command)
 
 

@@ -1,0 +1,65 @@
+"""`report.html`, and its tables, figures and predictions as files."""
+
+import json
+from pathlib import Path
+
+from filelock import FileLock
+
+from orchestrator.files import write_durably
+from orchestrator.hashing import file_digest, key_of
+from orchestrator.ledger.records import StudyRecord
+from orchestrator.ledger.store import Ledger
+
+PAGE = "report.html"
+STAMP = ".report.json"
+LOCK = ".report.lock"
+
+
+def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -> Path:
+    """Does nothing if the files already show this state of the study.
+
+    The folder's copy of a user's preprocessing is run, to picture a leaf under it, only with `trust_code`.
+    """
+    out, images = study.folder, ledger.images(study.data.fingerprint)
+    # Images that are renamed keep their fingerprint.
+    naming = key_of(study.data.fingerprint, images.paths)
+    state = key_of(_state(study), naming, vars(images), _program())
+    with FileLock(out / LOCK):
+        stamp = json.loads((out / STAMP).read_bytes()) if (out / STAMP).exists() else {}
+        intact = stamp.get("state") == state and all((out / file).exists() for file in stamp["files"])
+        if intact and not stamp["lacks_pictures"]:
+            return out / PAGE
+
+        from orchestrator.results.report.evidence import gather
+        from orchestrator.results.report.page import write_page
+        from orchestrator.results.report.pictures import Album
+        from orchestrator.results.report.predictions import write_predictions
+
+        (out / STAMP).unlink(missing_ok=True)  # A write that is cut short must not pass for the old one.
+        evidence = gather(ledger, study, images)
+        album = Album(evidence, trust_code)
+        files = write_predictions(ledger, evidence, keep=stamp.get("naming") == naming)
+        files += write_page(evidence, album, out / PAGE)
+        album.discard_unused()
+        names = [file.relative_to(out).as_posix() for file in files]
+        stamp = {"state": state, "naming": naming, "files": names, "lacks_pictures": album.lacking}
+        write_durably(out / STAMP, json.dumps(stamp).encode())
+    return out / PAGE
+
+
+def _state(study: StudyRecord) -> list[object]:
+    trials = [(trial.id, trial.status, len(trial.epochs), trial.ended) for trial in study.trials]
+    return [
+        study.id,
+        study.settings,
+        study.environment,
+        vars(study.data),
+        list(map(vars, study.arms)),
+        trials,
+    ]
+
+
+def _program() -> list[str]:
+    """Another release may write another report from the same ledger."""
+    results = Path(__file__).parents[1]
+    return [file_digest(file) for file in sorted([*results.rglob("*.py"), *results.rglob("*.jinja")])]

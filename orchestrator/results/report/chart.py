@@ -1,0 +1,98 @@
+"""A figure, and its two files. Panels are placed by hand, in inches: a layout engine draws everything twice."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from orchestrator.results.report.escaping import one_line
+
+WIDTH = 9.0
+DPI = 150
+# Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
+BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#999999"
+COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
+STYLE = {
+    "text.parse_math": False,
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.titley": 1.0,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # Many publishers refuse the default, Type 3.
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    note: str
+    figure: Figure
+    folded: bool = False
+
+    def save(self, folder: Path, provenance: str) -> None:
+        width, height = self.figure.get_size_inches()
+        self.figure.text(0.08 / width, 0.06 / height, clipped(provenance, 150), size=6.5, color="#555555")
+        self.figure.savefig(folder / f"{self.name}.png", dpi=DPI, pil_kwargs={"compress_level": 3})
+        self.figure.savefig(folder / f"{self.name}.pdf", dpi=DPI, metadata={"CreationDate": None})
+        self.figure.clear()
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Matplotlib's own defaults first, since a user's `text.usetex` would send class names through TeX."""
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        yield
+
+
+def place(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
+    across, down = figure.get_size_inches()
+    axes = figure.add_axes((left / across, bottom / down, width / across, height / down))
+    # With the labels' places fixed, Matplotlib need not measure every tick to find them.
+    axes.xaxis.set_label_coords(0.5, -0.28 / height)
+    axes.yaxis.set_label_coords(-0.5 / width, 0.5)
+    return axes
+
+
+def panels(count: int, columns: int, height: float = 2.5, top: float = 0.3) -> tuple[Figure, list[Axes]]:
+    """`top` is the room for a legend."""
+    columns = min(columns, count)
+    rows, width = math.ceil(count / columns), WIDTH / max(columns, 2)
+    figure = Figure((WIDTH, rows * height + top + 0.2))
+    corners = [(i % columns * width, (rows - 1 - i // columns) * height + 0.2) for i in range(count)]
+    return figure, [place(figure, x + 0.7, y + 0.45, width - 0.85, height - 0.8) for x, y in corners]
+
+
+def score_axis(axis: Axis, metric: str = "accuracy") -> None:
+    axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter("{x:.4g}" if metric == "loss" else _percent)
+
+
+def _percent(share: float, _: int) -> str:
+    """The margin around a perfect score must not be labelled as if more were possible."""
+    return f"{share * 100:.4g}%" if 0 <= round(share, 9) <= 1 else ""
+
+
+def clipped(text: str, length: int) -> str:
+    """Cut in the middle, since long names tend to differ at their ends."""
+    text = one_line(text)
+    return text if len(text) <= length else f"{text[: length // 2 - 1]}…{text[-(length // 2) :]}"
+
+
+def label_room(labels: list[str], size: float) -> float:
+    """Inches that the longest label needs, near enough."""
+    return (
+        0.2 + max(sum(0.8 if c.isupper() or c in "mw" else 0.58 for c in text) for text in labels) * size / 72
+    )

@@ -1,0 +1,140 @@
+"""What the report holds, section by section, and the writing of its files."""
+
+import base64
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from orchestrator.files import replacing
+from orchestrator.results.report import audit, classes, effort, grids, rankings, score_charts, trial_charts
+from orchestrator.results.report.answer import answer, caveats
+from orchestrator.results.report.chart import Chart, house_style
+from orchestrator.results.report.escaping import one_line
+from orchestrator.results.report.evidence import Evidence
+from orchestrator.results.report.methods import methods
+from orchestrator.results.report.picture_charts import mistake_chart, sample_chart
+from orchestrator.results.report.pictures import Album
+from orchestrator.results.report.progress import progress_lines
+from orchestrator.results.report.table import Table
+
+Block = str | Table | Chart
+
+
+def write_page(evidence: Evidence, album: Album, page: Path) -> list[Path]:
+    """Returns every file written. `tables/` and `figures/` are replaced whole, so nothing stale stays."""
+    out = page.parent
+    contents = {
+        "Ranking": _ranking(evidence),
+        "Comparisons": _comparisons(evidence),
+        "Classes": _classes(evidence, album),
+        "Training": _training(evidence),
+        "Cost": _cost(evidence),
+        "Data": _data(evidence, album),
+        "Methods": iter([methods(evidence)]),
+    }
+    with replacing(out / "tables") as tables, replacing(out / "figures") as figures, house_style():
+        tables.mkdir()
+        figures.mkdir()
+        sections = {
+            title: list(_saved(blocks, tables, figures, evidence.provenance))
+            for title, blocks in contents.items()
+        }
+    text = _template().render(
+        evidence=evidence,
+        answer=answer(evidence),
+        caveats=list(caveats(evidence)),
+        progress=progress_lines(evidence.arms, evidence.study.repeats),
+        sections={title: blocks for title, blocks in sections.items() if blocks},
+    )
+    with replacing(page) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+    return [page, *(out / "tables").iterdir(), *(out / "figures").iterdir()]
+
+
+def _saved(blocks: Iterator[Block], tables: Path, figures: Path, provenance: str) -> Iterator[dict[str, Any]]:
+    for block in blocks:
+        if isinstance(block, Chart):
+            block.save(figures, provenance)
+            yield {
+                "chart": block,
+                "png": base64.b64encode((figures / f"{block.name}.png").read_bytes()).decode(),
+            }
+        elif isinstance(block, Table) and block.rows:
+            block.save(tables, provenance)
+            yield {"table": block}
+        elif isinstance(block, str) and block:
+            yield {"text": block}
+
+
+def _template() -> jinja2.Template:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: one_line(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    ).get_template("report.html.jinja")
+
+
+def _ranking(evidence: Evidence) -> Iterator[Block]:
+    for cohort, arms in evidence.cohorts.items():
+        yield rankings.ranking_table(evidence, cohort)
+        if arms[0].complete:
+            yield score_charts.ranking_chart(evidence, cohort)
+        yield rankings.leader_table(evidence, cohort)
+    yield effort.failure_table(evidence)
+
+
+def _comparisons(evidence: Evidence) -> Iterator[Block]:
+    shared = grids.shared_rows(evidence)
+    yield from grids.grid_tables(evidence, shared)
+    yield rankings.transfer_table(evidence)
+    yield grids.shared_table(evidence, shared)
+
+
+def _classes(evidence: Evidence, album: Album) -> Iterator[Block]:
+    for leader, *_ in evidence.cohorts.values():
+        if leader.complete:
+            yield classes.class_table(evidence, leader, 1)
+            yield score_charts.confusion_chart(evidence, leader)
+            yield classes.confusion_table(evidence, leader)
+        if leader.complete and leader is evidence.best:
+            mistakes = classes.confident_mistakes(evidence, leader)
+            yield (
+                mistake_chart(evidence, album, leader, mistakes)
+                if mistakes
+                else "Its saved model made no mistake."
+            )
+            yield classes.mistake_table(evidence, mistakes)
+    for arms in evidence.cohorts.values():
+        for place, arm in enumerate(arms[1:], start=2):
+            if arm.complete:
+                yield classes.class_table(evidence, arm, place)
+
+
+def _training(evidence: Evidence) -> Iterator[Block]:
+    yield effort.pruning_sentence(evidence)
+    for cohort in evidence.cohorts:
+        yield from trial_charts.curve_charts(evidence, cohort)
+    if evidence.best:
+        yield trial_charts.training_chart(evidence.best)
+    for cohort in evidence.cohorts:
+        yield from trial_charts.search_chart(evidence, cohort)
+    yield effort.search_table(evidence)
+
+
+def _cost(evidence: Evidence) -> Iterator[Block]:
+    for cohort, arms in evidence.cohorts.items():
+        if sum(bool(arm.complete) for arm in arms) > 1:
+            yield score_charts.cost_chart(evidence, cohort)
+    yield effort.cost_table(evidence)
+
+
+def _data(evidence: Evidence, album: Album) -> Iterator[Block]:
+    yield from audit.audit_lines(evidence)
+    yield audit.data_table(evidence)
+    yield audit.excluded_table(evidence)
+    yield sample_chart(evidence, album)
