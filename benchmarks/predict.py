@@ -75,7 +75,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--photos", type=int, default=1000, help="taken again if the folder has fewer")
     parser.add_argument("--model", default="mobilenetv2_100")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32], help="for the plain loop")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 4], help="for the plain loop")
     args = parser.parse_args()
     if not (found := find_images(args.folder.resolve())):
         parser.error(f"{args.folder} holds no photos")

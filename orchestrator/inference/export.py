@@ -23,7 +23,7 @@ TOLERANCE = 1e-3
 class _Calibrated(nn.Module):
     def __init__(self, saved: SavedModel) -> None:
         super().__init__()
-        self.network = saved.network().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.network = saved.network().to(memory_format=torch.contiguous_format)
         self.temperature = saved.card.temperature
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:

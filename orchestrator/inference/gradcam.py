@@ -5,7 +5,7 @@ plain Grad-CAM, and under one that does not, such as `dense` or VGG's, it stays 
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ class GradCam:
     def __init__(self, saved: SavedModel) -> None:
         """Refuses a network that has no map to show."""
         self._network = saved.network()
-        self._net: Any = self._network.backbone.net
+        self._net = cast(Any, self._network.backbone.net)
         self._features = torch.empty(0)
         with torch.no_grad():
             is_map = self._network.backbone.feature_map(torch.zeros(1, 3, saved.size, saved.size)).ndim == 4

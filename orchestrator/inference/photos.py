@@ -26,8 +26,9 @@ def gather(images: Photos) -> list[Photo]:
         return [images]
     if isinstance(images, np.ndarray) and images.ndim < 4 and images.dtype.kind not in "OU":
         return [images]
-    if isinstance(images, Iterable) and not isinstance(images, io.IOBase) and getattr(images, "ndim", 1):
-        return [photo for item in images for photo in gather(item)]
+    if isinstance(images, Iterable) and not isinstance(images, io.IOBase):
+        items: Iterable[Any] = images
+        return [photo for item in items for photo in gather(item)]
     raise UserError(
         f"Cannot read {type(images).__name__} as an image. "
         "Give paths, folders, the bytes of files, PIL images or NumPy arrays of uint8."

@@ -1,12 +1,14 @@
 """What a study attaches to its MLflow runs: the data set's identity, the report, and the winner's model."""
 
 import json
+import os
 from pathlib import Path
 
 from orchestrator.hashing import file_digest, key_of
 from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.standings import ranking, winner
 from orchestrator.results.logged_model import log_winner
+from orchestrator.results.relocation import relocate
 from orchestrator.results.tracking import Tracker
 from orchestrator.results.views import save_views
 
@@ -21,6 +23,8 @@ FILES_TAG, DATA_TAG = "orchestrate.files", "orchestrate.data"
 
 def attach(tracker: Tracker, study: StudyRecord) -> None:
     """A tag written after each step says what a run holds, so only what is missing or stale is done again."""
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        relocate(study.folder)  # Or a copy of a study would write into the original.
     best = winner(ranking(study))
     save_views(tracker.client, tracker.client.get_experiment(tracker.experiment), study)
     _attach_data(tracker, study)
@@ -46,8 +50,8 @@ def _attach_data(tracker: Tracker, study: StudyRecord) -> None:
 def _attach_files(tracker: Tracker, folder: Path, holder: str) -> None:
     """Only the `holder` run has them, so that nobody opens the report of an earlier standing."""
     places = [folder / name for name in ATTACHED if (folder / name).exists()]
-    files = [file for place in places for file in (place, *sorted(place.glob("*"))) if file.is_file()]
-    key = key_of([(file.name, file_digest(file)) for file in files])
+    files = [file for place in places for file in (place, *sorted(place.rglob("*"))) if file.is_file()]
+    key = key_of([(str(file.relative_to(folder)), file_digest(file)) for file in files])
     for run, tags in tracker.runs.values():
         wanted = key if run == holder else "none"
         if tags.get(FILES_TAG, "none") == wanted:
@@ -59,7 +63,9 @@ def _attach_files(tracker: Tracker, folder: Path, holder: str) -> None:
         for stale in {item.path for item in store.list_artifacts()}.intersection(ATTACHED):
             store.delete_artifacts(stale)
         for file in files if run == holder else []:
-            store.log_artifact(str(file), None if file.parent == folder else file.parent.name)
+            store.log_artifact(
+                str(file), None if file.parent == folder else file.parent.relative_to(folder).as_posix()
+            )
             tracker.beat()
         _mark(tracker, run, tags, FILES_TAG, wanted)
 

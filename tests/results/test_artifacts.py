@@ -18,7 +18,6 @@ from orchestrator.ledger.standings import in_order, ranking
 from orchestrator.ledger.store import read_study
 from orchestrator.results.artifacts import attach
 from orchestrator.results.logged_model import REQUIREMENTS, logged_models
-from orchestrator.results.relocation import relocate
 from orchestrator.results.tracking import Tracker
 from tests.inference.models import with_code
 from tests.results.mirrored import free_port, mirrored_study, serving
@@ -32,12 +31,12 @@ import requests
 def study(tmp_path_factory, tmp_path, monkeypatch):
     """A copy in a new place, of a study that is in MLflow but has nothing attached yet."""
     folder = shutil.copytree(mirrored_study(tmp_path_factory), tmp_path / "50% of b")
-    relocate(folder)
     (tmp_path / "working").mkdir()
     monkeypatch.chdir(tmp_path / "working")
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield read_study(folder)
     assert not list(Path.cwd().iterdir())
+    assert not (mirrored_study(tmp_path_factory) / "mlartifacts").exists()
 
 
 @pytest.fixture
@@ -87,7 +86,7 @@ def test_the_winner_carries_the_report_and_every_arm_the_data(study):
 
 def test_the_logged_model_predicts_after_the_folder_has_moved(study, photo, tmp_path_factory):
     attached(study)
-    relocate(moved := study.folder.rename(study.folder.with_name("b%20c é #1")))
+    moved = study.folder.rename(study.folder.with_name("b%20c é #1"))
     # MLflow's loader would take the %20 for a space, unless it first copies the model elsewhere.
     model = loaded(attached(read_study(moved)), dst_path=str(tmp_path_factory.mktemp("download")))
     found = model.predict(pd.DataFrame({"image": [photo.read_bytes(), b"no image"]}))

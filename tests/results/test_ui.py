@@ -16,7 +16,6 @@ from orchestrator.ledger.standings import in_order, ranking
 from orchestrator.ledger.store import read_study
 from orchestrator.results.artifacts import attach
 from orchestrator.results.logged_model import logged_models
-from orchestrator.results.relocation import relocate
 from orchestrator.results.tracking import Tracker
 from tests.inference.models import orchestrate
 from tests.results.mirrored import free_port, mirrored_study, serving
@@ -65,7 +64,6 @@ def test_a_damaged_store_is_explained_and_a_missing_one_rebuilt(folder, capsys):
 
 @pytest.mark.slow
 def test_a_browser_finds_the_arms_and_the_report_of_a_moved_study(folder, tmp_path):
-    relocate(folder)
     attach(tracker := Tracker(study := read_study(folder)), study)
     arms = [arm.arm for arm in in_order(ranking(study))]
     runs = [tracker.arm_run(arm) for arm in arms]
