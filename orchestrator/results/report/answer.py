@@ -43,7 +43,7 @@ def caveats(evidence: Evidence) -> Iterator[str]:
     if len(best.complete) == 1 or any(each.pairs == 1 for each in comparisons):
         yield "With one repeat, nothing is known about other seeds: such intervals take in the test images only."
     elif len(best.complete) < FEW_REPEATS:
-        yield f"{len(best.complete)} repeats say little about other seeds, so the intervals are wide. More narrow them."
+        yield f"With only {len(best.complete)} repeats the intervals are wide. Raise repeats to narrow them."
     if len(evidence.cohorts) > 1:
         yield f"This is the answer for {best.arm.cohort}. Each cohort has its own test set and its own ranking."
     if failed := sum(

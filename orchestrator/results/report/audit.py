@@ -15,9 +15,10 @@ PARTS = ("train", "validation", "test")
 def audit_lines(evidence: Evidence) -> Iterator[str]:
     data, images = evidence.study.data, evidence.images
     sizes, groups = np.bincount(images.labels), np.unique(images.groups, return_counts=True)[1]
+    span = " to ".join(dict.fromkeys(f"{size:,}" for size in (sizes.min(), sizes.max())))
     yield (
         f"{evidence.data_name}: {counted(data.images, 'image')} in {counted(len(data.classes), 'class')} of "
-        f"{sizes.min():,} to {sizes.max():,} images each. {data.credit}"
+        f"{span} images each. {data.credit}"
     )
     if data.synthetic:
         yield "These images are synthetic. Scores on them say nothing about real leaves."

@@ -22,8 +22,11 @@ BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#9
 COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
 STYLE = {
     "text.parse_math": False,
-    "font.size": 8,
-    "axes.titlesize": 8,
+    # Embedding DejaVu, the default, costs each PDF 0.1 s. It only fills in the characters that STIX lacks.
+    "font.family": ["STIXGeneral", "DejaVu Sans"],
+    "font.size": 9,
+    "pdf.compression": 1,
+    "axes.titlesize": 9,
     "axes.titley": 1.0,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -43,8 +46,8 @@ class Chart:
 
     def save(self, folder: Path, provenance: str) -> None:
         width, height = self.figure.get_size_inches()
-        self.figure.text(0.08 / width, 0.06 / height, clipped(provenance, 150), size=6.5, color="#555555")
-        self.figure.savefig(folder / f"{self.name}.png", dpi=DPI, pil_kwargs={"compress_level": 3})
+        self.figure.text(0.08 / width, 0.06 / height, clipped(provenance, 150), size=7.5, color="#555555")
+        self.figure.savefig(folder / f"{self.name}.png", dpi=DPI, pil_kwargs={"compress_level": 1})
         self.figure.savefig(folder / f"{self.name}.pdf", dpi=DPI, metadata={"CreationDate": None})
         self.figure.clear()
 
@@ -76,7 +79,7 @@ def panels(count: int, columns: int, height: float = 2.5, top: float = 0.3) -> t
 
 
 def score_axis(axis: Axis, metric: str = "accuracy") -> None:
-    axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axis.set_major_formatter("{x:.4g}" if metric == "loss" else _percent)
 
 
@@ -94,5 +97,6 @@ def clipped(text: str, length: int) -> str:
 def label_room(labels: list[str], size: float) -> float:
     """Inches that the longest label needs, near enough."""
     return (
-        0.2 + max(sum(0.8 if c.isupper() or c in "mw" else 0.58 for c in text) for text in labels) * size / 72
+        0.2
+        + max(sum(0.75 if c.isupper() or c in "mw" else 0.48 for c in text) for text in labels) * size / 72
     )

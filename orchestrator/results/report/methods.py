@@ -178,7 +178,7 @@ def _either(values: Iterable[Any]) -> str:
     distinct = {shown(value): value for value in values}
     if all(isinstance(value, int | float) for value in distinct.values()):
         names = sorted(distinct, key=distinct.__getitem__)
-        return f"{names[0]} to {names[-1]}" if len(names) > 3 else _listed(names, "or")
+        return f"{names[0]} to {names[-1]}" if len(names) > 2 else _listed(names, "or")
     return _listed(distinct, "or")
 
 

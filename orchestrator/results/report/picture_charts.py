@@ -14,7 +14,7 @@ from orchestrator.results.report.pictures import DRAWS, SIZE, Album
 
 Tile = tuple[np.ndarray | None, list[str]]
 LINE_LENGTH = 26
-LINE_INCHES = 0.125
+LINE_INCHES = 0.135
 
 
 def mistake_chart(evidence: Evidence, album: Album, arm: Standing, mistakes: list[Mistake]) -> Chart:
@@ -52,8 +52,9 @@ def _sheet(blocks: list[list[Tile]], evidence: Evidence) -> Figure:
     credit = textwrap.wrap(clipped(evidence.study.data.credit, 600), 170)
     top = sum(heights) + 0.25 + 0.11 * len(credit)
     figure = Figure((WIDTH, math.ceil((top + 0.08) * 10) / 10))
+    figure.suppressComposite = True  # The PDF holds each leaf, and not one picture of the whole sheet.
     inches = figure.dpi_scale_trans
-    figure.text(0.08, 0.2, "\n".join(credit), size=6.5, color="#555555", transform=inches)
+    figure.text(0.08, 0.2, "\n".join(credit), size=7.5, color="#555555", transform=inches)
     for row, texts, height in zip(rows, captions, heights, strict=True):
         for column, ((picture, _), lines) in enumerate(zip(row, texts, strict=True)):
             left = 0.08 + column * (WIDTH - 0.08) / DRAWS
@@ -61,7 +62,7 @@ def _sheet(blocks: list[list[Tile]], evidence: Evidence) -> Figure:
                 figure.text(left, top - side / 2, "(no picture)", color=GREY, transform=inches)
             else:
                 figure.figimage(picture, left * DPI, (top - side) * DPI)
-            figure.text(left, top - side - 0.05, "\n".join(lines), size=7, va="top", transform=inches)
+            figure.text(left, top - side - 0.05, "\n".join(lines), size=8, va="top", transform=inches)
         top -= height
     return figure
 

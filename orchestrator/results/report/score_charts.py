@@ -21,7 +21,7 @@ def ranking_chart(evidence: Evidence, cohort: str) -> Chart:
     ]
     labels = [f"{place}. {clipped(short_name(arm), 60)}" for place, arm in arms]
     tests = [evidence.tested[arm.arm.id] for _, arm in arms]
-    left, height = label_room(labels, 8), 0.22 * len(arms) + 0.1
+    left, height = label_room(labels, 9), 0.22 * len(arms) + 0.1
     figure = Figure((WIDTH, height + 0.8))
     axes, lines = chart.place(figure, left, 0.7, WIDTH - left - 0.3, height), np.arange(len(arms))
     means, lows, highs = np.array([test.interval for test in tests]).T
@@ -41,7 +41,7 @@ def confusion_chart(evidence: Evidence, arm: Standing) -> Chart:
     names, matrix, note = pooled_confusion(evidence, arm)
     count = len(names)
     labels = [f"{clipped(name, 44)}  {number}" for number, name in enumerate(names, 1)]
-    size, side = (8 if count <= 20 else 7), max(min(0.6 * count, 5.5), 0.2 * count)
+    size, side = (9 if count <= 20 else 8), max(min(0.6 * count, 5.5), 0.2 * count)
     left = label_room(labels, size) + 0.2
     figure = Figure((max(WIDTH, left + side + 0.2), side + 0.85))
     axes = chart.place(figure, left, 0.7, side, side)
@@ -51,7 +51,7 @@ def confusion_chart(evidence: Evidence, arm: Standing) -> Chart:
     cell = side / count * 72
     for row, column in np.argwhere(matrix):
         text, colour = str(matrix[row, column]), "white" if shares[row, column] > 0.35 else "black"
-        fitting = min(size, cell * 1.4 / len(text))
+        fitting = min(size, cell * 1.8 / len(text))
         axes.text(
             column + 0.5, row + 0.5, text, ha="center", va="center_baseline", size=fitting, color=colour
         )
@@ -76,9 +76,9 @@ def cost_chart(evidence: Evidence, cohort: str) -> Chart:
         axes.plot(*points.T, "o", color=BLUE, markersize=4)
         for place, point in zip(arms, points, strict=True):
             offset = (4, 2) if place % 2 else (-4 - 4.5 * len(str(place)), 2)
-            axes.annotate(str(place), point, offset, textcoords="offset points", size=7)
+            axes.annotate(str(place), point, offset, textcoords="offset points", size=8)
         axes.set(xlabel=label, ylabel="test accuracy", xlim=(0, points[:, 0].max() * 1.1 or 1), ymargin=0.15)
-        axes.xaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         chart.score_axis(axes.yaxis)
     title, note = f"Accuracy against size and speed, {cohort}", "Each arm is marked with its rank."
     return Chart(

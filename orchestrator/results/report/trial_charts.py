@@ -40,7 +40,7 @@ def curve_charts(evidence: Evidence, cohort: str) -> Iterator[Chart]:
         figure, grid = chart.panels(len(page), columns, height=2.5 if len(page) < 4 else 1.9)
         for index, (axes, (place, arm)) in enumerate(zip(grid, page, strict=True)):
             kinds |= _draw_curves(axes, arm.searches + arm.repeats, metric)
-            axes.set_title(textwrap.fill(clipped(f"{place}. {short_name(arm)}", 54), 30), size=7.5)
+            axes.set_title(textwrap.fill(clipped(f"{place}. {short_name(arm)}", 62), 36), size=8.5)
             axes.set_ylabel("" if index % columns else f"validation {METRIC_NAMES[metric]}")
             axes.set_xlabel("epoch" if index + columns >= len(page) else "")
         _legend(figure, [(kind, *look, "-") for kind, look in KINDS.items() if kind in kinds])
@@ -147,7 +147,7 @@ def _setting_axis(axes: Axes, setting: str, arms: list[Standing]) -> list[str]:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set_xlim(min(values) / 1.2, max(values) * 1.2)
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     return []
 
 

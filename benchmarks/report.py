@@ -1,0 +1,90 @@
+"""The report's speed and size on made-up studies, and the intervals' coverage.
+
+python -m benchmarks.report speed FOLDER
+python -m benchmarks.report coverage
+"""
+
+import itertools
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import typer
+
+from orchestrator.files import remove
+from orchestrator.hashing import seed_of
+from tests.results.made_up import MadeUp
+from tests.results.simulation import World, coverage, false_alarms
+
+app = typer.Typer(add_completion=False)
+CROPS = ("Apple", "Cherry_(including_sour)", "Corn_(maize)", "Grape", "Pepper,_bell", "Potato", "Tomato")
+DISEASES = ("healthy", "Black_rot", "Late_blight", "Cercospora_leaf_spot Gray_leaf_spot", "Leaf_Mold", "Rust")
+STUDIES = {
+    "small": MadeUp({"preprocess": ["color", "grayscale"]}, images=600, trials=3, train={}),
+    "large": MadeUp(
+        compare={
+            "model": ["inception_v3", "inception_resnet_v2", "mobilenetv2_100", "efficientnet_b0"],
+            "init": ["scratch", "transfer"],
+            "preprocess": ["color", "grayscale", "segmented"],
+            "split": ["80/20", "70/30", "60/40"],
+        },
+        classes=tuple(map("___".join, itertools.product(CROPS, DISEASES)))[:38],
+        images=54_000,
+        trials=10,
+        repeats=10,
+        epochs=45,
+        train={},
+        accuracy=lambda arm, part: 0.995 - 0.05 * (arm["init"] == "scratch") - seed_of(arm) % 100 / 4000,
+    ),
+}
+
+
+@app.command()
+def speed(folder: Path) -> None:
+    """Times whole processes. The studies are made in FOLDER, and kept for the next run."""
+    for name, study in STUDIES.items():
+        out = study.write(folder / name / "study")
+        for made in (".report.json", "predictions", "pictures"):
+            remove(out / made)
+        for command, label in (
+            ("report", "report"),
+            ("report", "report, nothing changed"),
+            ("status", "status"),
+        ):
+            wall, cpu = _timed(command, out)
+            print(f"{name}: {label}: {cpu:.1f} s of CPU, {wall:.1f} s on the clock")
+        predictions = sum(file.stat().st_size for file in (out / "predictions").iterdir())
+        page = (out / "report.html").stat().st_size
+        print(f"{name}: report.html {page / 1e6:.1f} MB, predictions {predictions / 1e6:.1f} MB")
+
+
+def _timed(command: str, out: Path) -> tuple[float, float]:
+    started, before = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    subprocess.run(
+        [sys.executable, "-m", "orchestrator", command, out], check=True, stdout=subprocess.DEVNULL
+    )
+    return time.perf_counter() - started, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+@app.command("coverage")
+def measure_coverage(runs: int = 500) -> None:
+    """For each number of repeats, the least and the mean coverage over accuracies, test sets and seed spreads."""
+    for repeats in (1, 2, 3, 10):
+        # One repeat claims nothing about other seeds, so it is judged where seeds are all as good.
+        spreads = (0,) if repeats == 1 else (0, 0.1, 0.4)
+        worlds = itertools.product((0.8, 0.97, 0.998), ((15, 4), (60, 1), (400, 3)), spreads)
+        held = np.array(
+            [coverage(World(accuracy, *size, repeats, sd), runs) for accuracy, size, sd in worlds]
+        )
+        alarms = false_alarms(World(0.9, 400, 2, repeats, spreads[-1]), arms=6, runs=runs)
+        print(
+            f"{repeats} repeats: accuracy {held[:, 0].min():.1%} (mean {held[:, 0].mean():.1%}), "
+            f"difference {held[:, 1].min():.1%} (mean {held[:, 1].mean():.1%}), false alarms {alarms:.1%}"
+        )
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,26 @@
+"""Writing a report, and reading it as a browser would."""
+
+import base64
+import html
+import re
+
+from orchestrator.ledger.store import open_ledger
+from orchestrator.results.outputs import write_outputs
+from orchestrator.results.report import write_report
+
+
+def report(folder, **options):
+    with open_ledger(folder) as ledger:
+        study = ledger.read()
+        write_outputs(ledger, study)
+        return write_report(ledger, study, **options).read_text(encoding="utf-8")
+
+
+def text_of(page, element):
+    """The text of the element with this id."""
+    found = re.search(rf'<(\w+)[^>]* id="{element}"[^>]*>(.*?)</\1>', page, re.DOTALL)
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", found[2])).split()) if found else ""
+
+
+def picture_of(page, figure):
+    return base64.b64decode(re.search(rf'id="figure-{figure}".*?base64,([^"]*)"', page, re.DOTALL)[1])
