@@ -1,5 +1,6 @@
 """Fair, fast model comparisons for leaf-disease classifiers."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ from orchestrator.errors import UserError
 if TYPE_CHECKING:
     from orchestrator.inference.model import Model
     from orchestrator.results.outputs import Results
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __all__ = ["UserError", "load_model", "sweep"]
 

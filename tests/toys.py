@@ -74,7 +74,7 @@ def sweep_here(study, out, worker=lambda job: run_trial(job, CPU), **options):
     with (
         mock.patch("orchestrator.driver.sweep.embedded_ray", lambda *_: contextlib.nullcontext()),
         mock.patch("orchestrator.driver.sweep.Mirror"),
-        mock.patch("orchestrator.driver.sweep._write_report"),
+        mock.patch("orchestrator.driver.sweep.write_report"),
         mock.patch("orchestrator.scheduling.tuning.run_trials", run_trials),
     ):
         return orchestrator.sweep(study, out=out, **options), jobs

@@ -1,6 +1,6 @@
 """The `orchestrate` command. Each command imports what it needs itself, so that `--help` is instant."""
 
-import os
+import gc
 import sys
 
 import typer
@@ -30,7 +30,6 @@ for command in (
 
 
 def main() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         app(prog_name="orchestrate")
     except UserError as error:
@@ -38,3 +37,5 @@ def main() -> None:
 
         say(f"Error: {error}", style="red")
         sys.exit(2)
+    finally:
+        gc.freeze()  # Or Python would spend a second at exit on collecting the libraries' objects.

@@ -1,5 +1,6 @@
 """A study cut down so that every arm passes through every stage in minutes."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.errors import UserError
@@ -9,7 +10,7 @@ from orchestrator.study.document import Document
 from orchestrator.study.schema import Study
 
 IMAGES_PER_CLASS = 5
-IMAGE_SIZE = 96  # The Inceptions need 75.
+IMAGE_SIZES = (64, 96)  # The Inceptions need 75, and some transformers take their own size only.
 
 Arms = list[tuple[Arm, list[Network]]]
 
@@ -20,13 +21,13 @@ def shrink(study: Study, written: Document, arms: Arms) -> tuple[Study, Arms]:
 
 
 def _shrunk(arm: Arm, networks: list[Network], written: Document) -> tuple[Arm, list[Network]]:
-    size = min(IMAGE_SIZE, *(net.facts.image_size for net in networks))
-    try:
-        small = _with(arm, epochs=1, views=1, image_size=size)
-        return small, checked_networks(small, written)
-    except UserError:  # Some transformers take their own size only.
-        small = _with(arm, epochs=1, views=1)
-        return small, checked_networks(small, written)
+    for size in IMAGE_SIZES:
+        small = _with(
+            arm, epochs=1, views=1, image_size=min(size, *(net.facts.image_size for net in networks))
+        )
+        with suppress(UserError):
+            return small, checked_networks(small, written)
+    return _with(arm, epochs=1, views=1), networks
 
 
 def _with(arm: Arm, **settings: int) -> Arm:

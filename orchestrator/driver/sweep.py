@@ -19,10 +19,10 @@ from orchestrator.driver.live import View
 from orchestrator.driver.logfile import logging_to
 from orchestrator.driver.plan import Plan
 from orchestrator.driver.supplies import gather_pixels, gather_weights
-from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.standings import trials_by_arm
 from orchestrator.ledger.store import Ledger
 from orchestrator.results.mirror import Mirror
+from orchestrator.results.report import write_report
 from orchestrator.results.standings_text import show_ranking
 from orchestrator.scheduling.embedded import embedded_ray
 from orchestrator.scheduling.jobs import Supplies
@@ -66,9 +66,9 @@ def _sweep(plan: Plan, ledger: Ledger, started: float) -> "Results":
     try:
         _train(plan, planner, ledger, supplies, mirror)
     except BaseException:
-        _conclude(ledger, mirror, MLFLOW_GRACE_SECONDS)
+        _conclude(ledger, mirror, in_haste=True)
         raise
-    results = _conclude(ledger, mirror, float("inf"))
+    results = _conclude(ledger, mirror, in_haste=False)
     _sign_off(results, planner)
     return results
 
@@ -100,23 +100,23 @@ def _train(plan: Plan, planner: Planner, ledger: Ledger, supplies: Supplies, mir
             run_trials(referee, capacity, scratch, view.tick)
 
 
-def _conclude(ledger: Ledger, mirror: Mirror, patience: float) -> "Results":
+def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> "Results":
+    """A sweep that is told to stop writes its tables, and leaves the report for later."""
     from orchestrator.results.outputs import write_outputs
 
     mirror.finish()
-    study = ledger.read()
-    results = write_outputs(ledger, study)
-    show_ranking(study)
-    _write_report(ledger, study)
-    if not mirror.wait(patience):
-        say(
-            f"MLflow is behind ({mirror.error}; see {LOG}). The same command brings it up to date without training."
-        )
+    try:
+        study = ledger.read()
+        results = write_outputs(ledger, study)
+        show_ranking(study)
+        if not in_haste:
+            write_report(ledger, study, trust_code=True)
+            mirror.attach_files()
+    finally:
+        caught_up = mirror.wait(MLFLOW_GRACE_SECONDS if in_haste else float("inf"))
+    if not caught_up:
+        say(f"MLflow is behind ({mirror.error}; see {LOG}). The same command brings it up to date.")
     return results
-
-
-def _write_report(ledger: Ledger, study: StudyRecord) -> None:
-    return
 
 
 def _sign_off(results: "Results", planner: Planner) -> None:
@@ -126,7 +126,7 @@ def _sign_off(results: "Results", planner: Planner) -> None:
         say(f"The arm '{arm}' ended without a result. The first cause: {cause}", style="red")
     out = results.out
     folder = shlex.quote(os.path.relpath(out) if out.is_relative_to(Path.cwd()) else str(out))
-    say(f"\nThe tables are in {folder}. Next:")
+    say(f"\nThe report is {folder}/report.html. Next:")
     say(f"  orchestrate ui {folder}")
     if (out / "model").is_dir():
         say(f"  orchestrate predict {folder} PHOTOS...")

@@ -13,11 +13,11 @@ import torch
 from orchestrator.data.images import UnreadableImage
 from orchestrator.data.parallel import in_parallel
 from orchestrator.errors import UserError
-from orchestrator.inference.folding import fold_batch_norms
 from orchestrator.inference.locate import locate
 from orchestrator.inference.photos import Photo, Photos, decoded, gather
 from orchestrator.inference.saved import SavedModel, read_model
 from orchestrator.training.augment import as_input
+from orchestrator.training.folding import fold_batch_norms
 
 if TYPE_CHECKING:
     import pandas as pd

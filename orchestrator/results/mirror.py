@@ -25,7 +25,8 @@ class Mirror:
         self.study = study
         self.error: str | None = "it did not answer in time"
         self._changed: dict[int, Trial] = {}
-        self._closing = threading.Event()
+        self._closing, self._awaited = threading.Event(), threading.Event()
+        self._attaching = False
         self._last_beat = time.monotonic()
         self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
         self._thread.start()
@@ -36,11 +37,16 @@ class Mirror:
 
     def finish(self) -> None:
         """Begin the last pass. Nothing more may be written to the ledger."""
-        self._beat()
         self._closing.set()
+
+    def attach_files(self) -> None:
+        """The report and the model are written, and are to be part of the last pass."""
+        self._attaching = True
 
     def wait(self, most_seconds: float = float("inf")) -> bool:
         """Whether MLflow has caught up. Waits only for as long as it is making progress."""
+        self._beat()
+        self._awaited.set()
         give_up = time.monotonic() + most_seconds
         while self._thread.is_alive() and time.monotonic() < min(give_up, self._last_beat + STALL_SECONDS):
             self._thread.join(0.05)
@@ -66,6 +72,8 @@ class Mirror:
                 self._closing.wait(RETRY_SECONDS)
 
     def _follow(self, tracker: "Tracker") -> None:
+        from orchestrator.results.artifacts import attach
+
         summary_due = 0.0
         while not self._closing.is_set():
             if time.monotonic() > summary_due:
@@ -77,4 +85,8 @@ class Mirror:
                 if not tracker.has_ended(trial):
                     tracker.sync_trial(trial)
             self._closing.wait(PAUSE_SECONDS)
-        tracker.sync_study(read_study(self.study.folder), live=False)
+        study = read_study(self.study.folder)
+        tracker.sync_study(study, live=False)
+        self._awaited.wait()
+        if self._attaching:
+            attach(tracker, study)

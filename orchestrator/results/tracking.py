@@ -55,7 +55,9 @@ class Tracker:
             with replacing(study.folder / "mlflow.db") as scratch:
                 MlflowClient(_sqlite_uri(scratch)).search_experiments()
         self.client = MlflowClient(tracking_uri(study.folder))
-        self.experiment = self._experiment((study.folder / "mlartifacts").as_uri() if embedded else None)
+        # A server keeps artifacts itself. With a bare database they would land in the working folder.
+        served = tracking_uri(study.folder).startswith(("http", "databricks"))
+        self.experiment = self._experiment(None if served else (study.folder / "mlartifacts").as_uri())
         self.runs: dict[str, tuple[str, dict[str, str]]] = {}
         self._find_runs()
 
@@ -71,9 +73,13 @@ class Tracker:
                 status = "running" if live else "interrupted"
                 if arm.finished:
                     status = "complete" if arm.scored else "failed"
-                tuned = {name: arm.recipe[name] for name in arm.arm.search if name in arm.recipe}
+                # Params cannot change, and more trials may change these. Only metrics can be plotted.
+                tuned = {
+                    f"tuned.{name}": cell(arm.recipe[name]) for name in arm.arm.search if name in arm.recipe
+                }
                 figures = arm_figures(arm) | {"rank": place if arm.scored else None}
-                self._sync_arm(arm.arm, status, figures, {f"tuned.{k}": cell(v) for k, v in tuned.items()})
+                figures |= {name: value for name, value in tuned.items() if type(value) in (int, float)}
+                self._sync_arm(arm.arm, status, figures, tuned)
         for old in study.superseded_arms:
             if f"arm {old.id}" in self.runs:
                 self._sync_arm(old, "superseded", {}, {})
@@ -86,7 +92,7 @@ class Tracker:
         status = "interrupted" if trial.status == "running" and not live else trial.status
         tags = {
             "mlflow.parentRunId": self.arm_run(arm),
-            "mlflow.runName": f"{trial.stage} {trial.number}",
+            "mlflow.runName": f"{trial.stage} {trial.number} of {arm.name}",
             "trial": trial.id,
             "arm": arm.name,
             "stage": trial.stage,

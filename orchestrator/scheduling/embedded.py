@@ -1,7 +1,4 @@
-"""A private Ray instance that listens on loopback only and contacts nobody.
-
-Import this module before `ray`, which reads some of these switches once, at its own import.
-"""
+"""A private Ray instance that listens on loopback only and contacts nobody."""
 
 import os
 import secrets
@@ -36,11 +33,9 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
     """Run Ray for the length of the block. Yields a scratch folder that is removed afterwards."""
     if ray.is_initialized():
         raise UserError("Ray is already running in this process. Call ray.shutdown() before the sweep.")
-    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
-        raise UserError(
-            "Ray was imported before orchestrator and would listen on the network. Remove that import, "
-            "or set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before it."
-        )
+    # In case Ray was imported first, and has read the switches already.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     # Ray's sockets live here, and a socket's path may have 107 bytes at most.
     scratch = Path(tempfile.mkdtemp(prefix="ray", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
     # A token for this instance alone. Left to itself, Ray would write one into the home folder, and say so.

@@ -7,9 +7,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from orchestrator.scheduling import embedded  # noqa: F401 - must come before Ray
-
-# isort: split
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher

@@ -1,17 +1,20 @@
 """A frozen backbone's features, computed once per image and view and kept in the cache."""
 
+import copy
 import math
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
 
 from orchestrator.cache import cached, write_array
 from orchestrator.hashing import key_of, seed_of
 from orchestrator.study.recipe import Augmentation, Recipe
 from orchestrator.training import precision
+from orchestrator.training.folding import fold_batch_norms
 from orchestrator.training.inputs import Features, Images, parted
 from orchestrator.training.model import Backbone
 
@@ -29,11 +32,15 @@ def features(
     views = [PLAIN, *range(recipe.views if recipe.augmentation != Augmentation() else 0)]
     shape = (len(images.pixels), *backbone.shape)
 
+    @cache
+    def folded() -> nn.Module:
+        return fold_batch_norms(copy.deepcopy(backbone).eval(), images.pixels.shape[1]).to(device)
+
     def entry(view: int, wait: bool) -> Path | None:
         # Scores come from the plain view, so it keeps full precision and matches the saved model.
         dtype = np.dtype(np.float32 if view == PLAIN else np.float16)
         name = key_of(identity, view, view != PLAIN and recipe.augmentation.model_dump()) + ".npy"
-        write = partial(write_array, shape=shape, dtype=dtype, rows=_computed(backbone, images, view))
+        write = partial(write_array, shape=shape, dtype=dtype, rows=_computed(folded, images, view))
         return cached("features", name, write, math.prod(shape) * dtype.itemsize, wait)
 
     begun = [entry(view, wait=False) for view in views]
@@ -43,9 +50,9 @@ def features(
 
 
 @torch.no_grad()
-def _computed(backbone: Backbone, images: Images, view: int) -> Iterator[np.ndarray]:
+def _computed(folded: Callable[[], nn.Module], images: Images, view: int) -> Iterator[np.ndarray]:
     device, count = images.device, len(images.pixels)
-    backbone = backbone.to(device).eval()
+    backbone = folded()
     random = None if view == PLAIN else np.random.default_rng(seed_of("view", view))
     for rows in parted(np.arange(count), 64 if device.type == "cuda" else 8):
         batch = images.batch(rows, random)

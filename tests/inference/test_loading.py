@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from orchestrator import UserError, load_model
-from orchestrator.inference.folding import fold_batch_norms
+from orchestrator.training.folding import fold_batch_norms
 from tests.inference.models import untrained, with_code
 
 

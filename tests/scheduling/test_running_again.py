@@ -176,7 +176,7 @@ def test_smoke_runs_every_arm_through_both_stages_in_a_folder_of_its_own(toy_ima
     )
     results, jobs = sweep_here(study, tmp_path / "out", smoke=True)
     assert sorted(results.trials.stage) == ["repeat"] * 2 + ["search"] * 2
-    assert {(job.recipe.epochs, job.recipe.image_size, len(job.labels)) for _, job in jobs} == {(1, 96, 15)}
+    assert {(job.recipe.epochs, job.recipe.image_size, len(job.labels)) for _, job in jobs} == {(1, 64, 15)}
     assert [folder.name for folder in tmp_path.iterdir()] == ["out-smoke"]
 
 

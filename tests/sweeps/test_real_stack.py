@@ -72,6 +72,11 @@ def started(arguments):
             process.kill()
 
 
+def workers(sweep):
+    children = psutil.Process(sweep.pid).children(recursive=True)
+    return [child for child in children if child.name().startswith("ray::Worker")]
+
+
 def assert_all_end(processes):
     _, alive = psutil.wait_procs(processes, timeout=1)
     for _ in range(60):
@@ -80,9 +85,29 @@ def assert_all_end(processes):
     assert not alive
 
 
+def traced(arguments, folder):
+    """Run as outside a test, where telemetry would be on, and under strace where there is one."""
+    tracing = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-o", folder / "calls"]
+    environment = {
+        key: value for key, value in os.environ.items() if not re.match("CI$|PYTEST|RAY_|MLFLOW_", key)
+    }
+    return run((tracing if shutil.which("strace") else []) + arguments, env=environment, cwd=folder)
+
+
+def assert_loopback_only(folder):
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    calls = (folder / "calls").read_text()
+    found = {ipaddress.ip_address(a) for a in re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls)}
+    assert found
+    assert not [
+        address for address in found if not (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    ]
+
+
 @pytest.fixture(scope="module")
 def hopeless(tmp_path_factory):
-    """A finished study of good and hopeless rates, run as outside a test and, where possible, under strace."""
+    """A finished study of good and hopeless rates."""
     folder = tmp_path_factory.mktemp("a 100% real stack")
     study = toy_study(
         write_images(folder / "images", HOSTILE, per_class=40),
@@ -93,16 +118,7 @@ def hopeless(tmp_path_factory):
         sampler="grid",
         repeats=2,
     )
-    calls = "trace=connect,bind,sendto"
-    tracing = (
-        ["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", folder / "calls"]
-        if shutil.which("strace")
-        else []
-    )
-    environment = {
-        key: value for key, value in os.environ.items() if not re.match("CI$|PYTEST|RAY_|MLFLOW_", key)
-    }
-    done = run(tracing + command(study, folder), env=environment, cwd=folder)
+    done = traced(command(study, folder), folder)
     return folder / "out", done
 
 
@@ -136,17 +152,11 @@ def test_the_output_is_plain_quiet_and_safe(hopeless):
     assert {file.name for file in out.parent.iterdir()} <= {"calls", "images", "out", "toy.yaml"}
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_nothing_is_reached_or_offered_beyond_loopback(hopeless):
-    calls = (hopeless[0].parent / "calls").read_text()
-    found = {ipaddress.ip_address(a) for a in re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls)}
-    assert found
-    assert not [
-        address for address in found if not (getattr(address, "ipv4_mapped", None) or address).is_loopback
-    ]
+    assert_loopback_only(hopeless[0].parent)
 
 
-def test_a_killed_worker_ctrl_c_and_kill_9_lose_nothing(toy_images, tmp_path):
+def test_a_killed_worker_sigterm_and_kill_9_lose_nothing(toy_images, tmp_path):
     search = {"dropout": {"low": 0, "high": 0.5}}
     study = toy_study(
         toy_images, {"epochs": 8}, compare={"l1": [0, 1e-4]}, search=search, trials=8, repeats=4
@@ -162,15 +172,14 @@ def test_a_killed_worker_ctrl_c_and_kill_9_lose_nothing(toy_images, tmp_path):
     assert len(pd.read_csv(out / "trials.csv")) == so_far
     with started(arguments) as sweep:
         wait_for(lambda: len(finished(out)) >= so_far + 4, sweep)
-        children = psutil.Process(sweep.pid).children(recursive=True)
+        orphans = workers(sweep)
         sweep.send_signal(signal.SIGKILL)
-    assert_all_end(children)
+    assert_all_end(orphans)
     before = finished(out)
     with started(arguments) as sweep:
         wait_for(lambda: len(finished(out)) > len(before), sweep)
-        for child in psutil.Process(sweep.pid).children(recursive=True):
-            if "".join(child.cmdline()).startswith("ray::Worker"):
-                child.kill()
+        for worker in workers(sweep):
+            worker.kill()
         assert sweep.wait() == 0
     assert "lost its worker" in (out / "sweep.log").read_text()
     after = {trial.id: trial for trial in read_study(out).trials}
@@ -182,13 +191,14 @@ def test_a_killed_worker_ctrl_c_and_kill_9_lose_nothing(toy_images, tmp_path):
 
 def test_the_python_api_twice_in_one_process_and_a_second_store(toy_images, tmp_path):
     script = f"""
-import os, orchestrator
+import os, ray, orchestrator
 study = {toy_study(toy_images)!r}
 first, second = (orchestrator.sweep(study, out=out) for out in "ab")
 assert first.trials.val_loss.tolist() == second.trials.val_loss.tolist() and first.summary.n[0] == 1
 os.environ["MLFLOW_TRACKING_URI"] = "sqlite:///{tmp_path}/mlflow.db"
 assert orchestrator.sweep(study, out="a").trials.equals(first.trials)
 """
-    done = run([sys.executable, "-c", script], cwd=tmp_path)
+    done = traced([sys.executable, "-c", script], tmp_path)
     assert done.returncode == 0, done.stderr
     assert [run.data.tags["status"] for run in mlflow_runs(tmp_path)[1]] == ["complete"]
+    assert_loopback_only(tmp_path)
