@@ -78,7 +78,7 @@ def test_failures_and_pruning_are_counted(full):
 def test_the_methods_say_what_ran(full):
     methods = text_of(full[1], "methods")
     for fact in (
-        "made-up leaves (synthetic): 900 images in 3 classes. Drawn by a test.",
+        "made-up leaves (synthetic): 900 images in 3 classes. Credit: Drawn by a test.",
         "540 training, 180 validation and 180 test images",
         "8 arms, which differ in init, preprocess and split",
         "lr (0.0001 to 0.01, log scale) and optimizer (adamw or sgd)",

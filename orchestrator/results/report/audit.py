@@ -18,8 +18,9 @@ def audit_lines(evidence: Evidence) -> Iterator[str]:
     span = " to ".join(dict.fromkeys(f"{size:,}" for size in (sizes.min(), sizes.max())))
     yield (
         f"{evidence.data_name}: {counted(data.images, 'image')} in {counted(len(data.classes), 'class')} of "
-        f"{span} images each. {data.credit}"
+        f"{span} images each."
     )
+    yield data.credit
     if data.synthetic:
         yield "These images are synthetic. Scores on them say nothing about real leaves."
     yield (

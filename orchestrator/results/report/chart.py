@@ -49,7 +49,6 @@ class Chart:
         self.figure.text(0.08 / width, 0.06 / height, clipped(provenance, 150), size=7.5, color="#555555")
         self.figure.savefig(folder / f"{self.name}.png", dpi=DPI, pil_kwargs={"compress_level": 1})
         self.figure.savefig(folder / f"{self.name}.pdf", dpi=DPI, metadata={"CreationDate": None})
-        self.figure.clear()
 
 
 @contextmanager
@@ -69,13 +68,18 @@ def place(figure: Figure, left: float, bottom: float, width: float, height: floa
     return axes
 
 
-def panels(count: int, columns: int, height: float = 2.5, top: float = 0.3) -> tuple[Figure, list[Axes]]:
-    """`top` is the room for a legend."""
-    columns = min(columns, count)
-    rows, width = math.ceil(count / columns), WIDTH / max(columns, 2)
-    figure = Figure((WIDTH, rows * height + top + 0.2))
-    corners = [(i % columns * width, (rows - 1 - i // columns) * height + 0.2) for i in range(count)]
-    return figure, [place(figure, x + 0.7, y + 0.45, width - 0.85, height - 0.8) for x, y in corners]
+def panels(
+    count: int, columns: int, height: float = 2.5, top: float = 0.3, shared: bool = False
+) -> tuple[Figure, list[Axes]]:
+    """`top` is the room for a legend. Panels whose scales are `shared` need no room for labels between them."""
+    columns, (left, bottom) = min(columns, count), (0.7, 0.45)
+    gap_x, gap_y = (0, 0.1) if shared else (left, bottom)
+    rows, width = math.ceil(count / columns), (WIDTH - left + gap_x) / max(columns, 2)
+    figure = Figure((WIDTH, rows * height + top + 0.2 + bottom - gap_y))
+    corners = [
+        (left + i % columns * width, 0.2 + bottom + (rows - 1 - i // columns) * height) for i in range(count)
+    ]
+    return figure, [place(figure, x, y, width - gap_x - 0.15, height - gap_y - 0.35) for x, y in corners]
 
 
 def score_axis(axis: Axis, metric: str = "accuracy") -> None:
@@ -83,7 +87,7 @@ def score_axis(axis: Axis, metric: str = "accuracy") -> None:
     axis.set_major_formatter("{x:.4g}" if metric == "loss" else _percent)
 
 
-def _percent(share: float, _: int) -> str:
+def _percent(share: float, _: float) -> str:
     """The margin around a perfect score must not be labelled as if more were possible."""
     return f"{share * 100:.4g}%" if 0 <= round(share, 9) <= 1 else ""
 

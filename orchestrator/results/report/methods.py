@@ -48,7 +48,7 @@ def methods(evidence: Evidence) -> str:
 def _data(evidence: Evidence) -> Iterator[str]:
     data = evidence.study.data
     yield f"We used {evidence.data_name}: {counted(data.images, 'image')} in {counted(len(data.classes), 'class')}."
-    yield data.credit
+    yield f"Credit: {data.credit.rstrip('.')}." if data.credit else ""
     if excluded := evidence.images.excluded:
         yield f"Another {counted(len(excluded), 'file')} had been left out."
     for cohort, arms in evidence.cohorts.items():

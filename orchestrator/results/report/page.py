@@ -19,7 +19,8 @@ from orchestrator.results.report.pictures import Album
 from orchestrator.results.report.progress import progress_lines
 from orchestrator.results.report.table import Table
 
-Block = str | Table | Chart
+Block = str | Table | Chart | list[Table]
+"""A list holds one table for each of the other arms, and is folded away as one."""
 
 
 def write_page(evidence: Evidence, album: Album, page: Path) -> list[Path]:
@@ -57,13 +58,13 @@ def _saved(blocks: Iterator[Block], tables: Path, figures: Path, provenance: str
     for block in blocks:
         if isinstance(block, Chart):
             block.save(figures, provenance)
-            yield {
-                "chart": block,
-                "png": base64.b64encode((figures / f"{block.name}.png").read_bytes()).decode(),
-            }
+            png = base64.b64encode((figures / f"{block.name}.png").read_bytes()).decode()
+            yield {"chart": vars(block) | {"figure": None}, "png": png}  # A drawn figure holds megabytes.
         elif isinstance(block, Table) and block.rows:
             block.save(tables, provenance)
             yield {"table": block}
+        elif isinstance(block, list) and block:
+            yield {"others": list(_saved(iter(block), tables, figures, provenance))}
         elif isinstance(block, str) and block:
             yield {"text": block}
 
@@ -96,23 +97,21 @@ def _comparisons(evidence: Evidence) -> Iterator[Block]:
 
 
 def _classes(evidence: Evidence, album: Album) -> Iterator[Block]:
-    for leader, *_ in evidence.cohorts.values():
-        if leader.complete:
-            yield classes.class_table(evidence, leader, 1)
-            yield score_charts.confusion_chart(evidence, leader)
-            yield classes.confusion_table(evidence, leader)
-        if leader.complete and leader is evidence.best:
-            mistakes = classes.confident_mistakes(evidence, leader)
-            yield (
-                mistake_chart(evidence, album, leader, mistakes)
-                if mistakes
-                else "Its saved model made no mistake."
-            )
-            yield classes.mistake_table(evidence, mistakes)
-    for arms in evidence.cohorts.values():
-        for place, arm in enumerate(arms[1:], start=2):
-            if arm.complete:
-                yield classes.class_table(evidence, arm, place)
+    if (best := evidence.best) and best.complete:
+        yield classes.class_table(evidence, best, 1)
+        yield score_charts.confusion_chart(evidence, best)
+        mistakes = classes.confident_mistakes(evidence, best)
+        yield (
+            mistake_chart(evidence, album, best, mistakes) if mistakes else "Its saved model made no mistake."
+        )
+        yield classes.mistake_table(evidence, mistakes)
+    yield from (
+        classes.confusion_table(evidence, arms[0]) for arms in evidence.cohorts.values() if arms[0].complete
+    )
+    arms = [placed for ranked in evidence.cohorts.values() for placed in enumerate(ranked, start=1)]
+    yield [
+        classes.class_table(evidence, arm, place) for place, arm in arms if arm.complete and arm is not best
+    ]
 
 
 def _training(evidence: Evidence) -> Iterator[Block]:

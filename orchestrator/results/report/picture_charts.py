@@ -1,6 +1,7 @@
 """The figures that are sheets of leaves."""
 
 import math
+import re
 import textwrap
 
 import numpy as np
@@ -13,8 +14,8 @@ from orchestrator.results.report.evidence import Evidence
 from orchestrator.results.report.pictures import DRAWS, SIZE, Album
 
 Tile = tuple[np.ndarray | None, list[str]]
-LINE_LENGTH = 26
-LINE_INCHES = 0.135
+LINE_LENGTH = 28
+LINE_INCHES = 0.14
 
 
 def mistake_chart(evidence: Evidence, album: Album, arm: Standing, mistakes: list[Mistake]) -> Chart:
@@ -61,11 +62,16 @@ def _sheet(blocks: list[list[Tile]], evidence: Evidence) -> Figure:
             if picture is None:
                 figure.text(left, top - side / 2, "(no picture)", color=GREY, transform=inches)
             else:
-                figure.figimage(picture, left * DPI, (top - side) * DPI)
-            figure.text(left, top - side - 0.05, "\n".join(lines), size=8, va="top", transform=inches)
+                figure.figimage(picture, round(left * DPI), round((top - side) * DPI))
+            figure.text(
+                left, top - side - 0.05, "\n".join(lines), size=8, va="top", linespacing=1.2, transform=inches
+            )
         top -= height
     return figure
 
 
 def _wrapped(lines: list[str]) -> list[str]:
-    return [part for line in lines for part in textwrap.wrap(clipped(line, 3 * LINE_LENGTH), LINE_LENGTH)]
+    """Class names often have underscores for spaces, so a line may break after those too."""
+    spaced = [re.sub("_+", "\\g<0>\t", clipped(line, 3 * LINE_LENGTH)) for line in lines]
+    wrapper = textwrap.TextWrapper(LINE_LENGTH, expand_tabs=False, replace_whitespace=False)
+    return [part.replace("\t", "") for line in spaced for part in wrapper.wrap(line)]

@@ -1,6 +1,11 @@
-"""`predictions/`: what each complete repeat said of each test image."""
+"""`predictions/`: what each complete repeat said of each test image.
+
+A large study has over ten million rows, which is too many for `write_csv`. Here a row is joined from pieces
+that are each formatted once.
+"""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +15,7 @@ from orchestrator.ledger.store import Ledger
 from orchestrator.results.report.evidence import Evidence
 from orchestrator.results.spreadsheet import inert
 
-HEADER = b"path,label,group,predicted,confidence,loss\n"
+HEADER = "path,label,group,predicted,confidence,loss\n"
 
 
 def write_predictions(ledger: Ledger, evidence: Evidence, keep: bool) -> list[Path]:
@@ -19,22 +24,36 @@ def write_predictions(ledger: Ledger, evidence: Evidence, keep: bool) -> list[Pa
     wanted = {folder / f"trial-{trial.id}.csv": trial for arm in evidence.arms for trial in arm.complete}
     for file in set(folder.glob("trial-*.csv")) - (set(wanted) if keep else set()):
         remove(file)
-    # A large study has over ten million rows, which is too many for `write_csv`. Here each name is quoted once.
     classes = np.array([_field(name) for name in images.classes], dtype=object)
     known = zip(images.paths, images.labels, images.groups, strict=True)
     starts = np.array(
-        [b"%s%s%d," % (_field(path), classes[label], g) for path, label, g in known], dtype=object
+        [f"{_field(path)}{classes[label]}{group}," for path, label, group in known], dtype=object
     )
     for file, trial in wanted.items():
         if not file.exists():
             said = ledger.predictions(trial)
-            cells = np.stack([starts[said.rows], classes[said.predicted], said.confidence, said.loss], 1)
+            numbers = [*_six_decimals(said.confidence, ","), *_six_decimals(said.loss, "\n")]
+            pieces = np.stack([starts[said.rows], classes[said.predicted], *numbers], 1).ravel().tolist()
+            pieces.insert(0, HEADER)
             with replacing(file) as scratch:
-                scratch.write_bytes(HEADER + b"%s%s%.6f,%.6f\n" * len(cells) % tuple(cells.ravel()))
+                scratch.write_bytes("".join(pieces).encode(errors="backslashreplace"))
     return list(wanted)
 
 
-def _field(text: str) -> bytes:
+def _field(text: str) -> str:
     text = inert(text)
-    quoted = '"' + text.replace('"', '""') + '"' if re.search('[",\r\n]', text) else text
-    return f"{quoted},".encode(errors="backslashreplace")
+    return '"' + text.replace('"', '""') + '",' if re.search('[",\r\n]', text) else f"{text},"
+
+
+def _six_decimals(values: np.ndarray, end: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each value up to its third decimal, and the rest. One that is not finite is left empty."""
+    finite = np.isfinite(values)
+    thousandths, rest = np.divmod(np.rint(np.where(finite, values, 0).astype(float) * 1e6), 1000)
+    distinct, which = np.unique(thousandths, return_inverse=True)
+    heads = np.array([*(f"{value / 1000:.3f}" for value in distinct.tolist()), ""], dtype=object)
+    return heads[np.where(finite, which, -1)], _tails(end)[np.where(finite, rest, -1).astype(int)]
+
+
+@cache
+def _tails(end: str) -> np.ndarray:
+    return np.array([*(f"{digits:03}{end}" for digits in range(1000)), end], dtype=object)

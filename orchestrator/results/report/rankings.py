@@ -90,6 +90,8 @@ def transfer_table(evidence: Evidence) -> Table:
         for each in evidence.transfer_gains
     ]
     note = f"Transfer less scratch, {_how(evidence.transfer_gains)}"
+    if len(evidence.cohorts) > 1:
+        note += " Each pair is scored on its own cohort's test set."
     return Table("transfer", "Scratch against transfer", note, columns + DIFFERENCE, rows)
 
 

@@ -34,7 +34,8 @@ def ranking_chart(evidence: Evidence, cohort: str) -> Chart:
     axes.set(ylim=(len(arms) - 0.4, -0.6), xlabel="test accuracy")
     chart.score_axis(axes.xaxis)
     note = "In order of validation score. A dot is the mean, a line its 95% interval, and a tick one repeat."
-    return Chart(evidence.file_name("ranking", cohort), f"Test accuracy, {cohort}", note, figure)
+    name, title = evidence.file_name("ranking", cohort), f"Test accuracy, {cohort}"
+    return Chart(name, title, note, figure, folded=cohort != next(iter(evidence.cohorts)))
 
 
 def confusion_chart(evidence: Evidence, arm: Standing) -> Chart:
@@ -51,7 +52,7 @@ def confusion_chart(evidence: Evidence, arm: Standing) -> Chart:
     cell = side / count * 72
     for row, column in np.argwhere(matrix):
         text, colour = str(matrix[row, column]), "white" if shares[row, column] > 0.35 else "black"
-        fitting = min(size, cell * 1.8 / len(text))
+        fitting = min(size, cell * 1.7 / len(text))
         axes.text(
             column + 0.5, row + 0.5, text, ha="center", va="center_baseline", size=fitting, color=colour
         )
@@ -63,8 +64,7 @@ def confusion_chart(evidence: Evidence, arm: Standing) -> Chart:
     )
     axes.yaxis.set_label_coords((0.2 - left) / side, 0.5)
     note += " The shade is the share of the row."
-    name = evidence.file_name("confusion", arm.arm.cohort)
-    return Chart(name, f"Confusion matrix, {arm.arm.name}", note, figure, folded=arm is not evidence.best)
+    return Chart("confusion", f"Confusion matrix, {arm.arm.name}", note, figure)
 
 
 def cost_chart(evidence: Evidence, cohort: str) -> Chart:

@@ -31,23 +31,33 @@ KINDS = {
 
 
 def curve_charts(evidence: Evidence, cohort: str) -> Iterator[Chart]:
-    metric = evidence.study.metric
     ranked = enumerate(evidence.cohorts[cohort], 1)
     arms = [(place, arm) for place, arm in ranked if any(t.epochs for t in arm.searches + arm.repeats)]
     for start in range(0, len(arms), ARMS_PER_FIGURE):
-        page, kinds = arms[start : start + ARMS_PER_FIGURE], set()
-        columns = 4 if len(page) == 4 or len(page) > 6 else 3
-        figure, grid = chart.panels(len(page), columns, height=2.5 if len(page) < 4 else 1.9)
-        for index, (axes, (place, arm)) in enumerate(zip(grid, page, strict=True)):
-            kinds |= _draw_curves(axes, arm.searches + arm.repeats, metric)
-            axes.set_title(textwrap.fill(clipped(f"{place}. {short_name(arm)}", 62), 36), size=8.5)
-            axes.set_ylabel("" if index % columns else f"validation {METRIC_NAMES[metric]}")
-            axes.set_xlabel("epoch" if index + columns >= len(page) else "")
-        _legend(figure, [(kind, *look, "-") for kind, look in KINDS.items() if kind in kinds])
+        figure = _curves_figure(arms[start : start + ARMS_PER_FIGURE], evidence.study.metric)
         name = evidence.file_name("curves", cohort) + (f"-{start // ARMS_PER_FIGURE + 1}" if start else "")
-        note = "A panel for each arm, in order of rank. Each has its own scale."
+        note = "A panel for each arm, in order of rank. The panels of a row share one scale."
         folded = bool(start) or cohort != next(iter(evidence.cohorts))
         yield Chart(name, f"Learning curves, {cohort}" + ", continued" * bool(start), note, figure, folded)
+
+
+def _curves_figure(arms: list[tuple[int, Standing]], metric: str) -> Figure:
+    columns, kinds = 4 if len(arms) == 4 or len(arms) > 6 else 3, set()
+    figure, grid = chart.panels(
+        len(arms), columns, height=2.5 if len(arms) < 4 else 1.6, top=0.35, shared=True
+    )
+    for index, (axes, (place, arm)) in enumerate(zip(grid, arms, strict=True)):
+        if index:
+            axes.sharex(grid[0])
+        if index % columns:
+            axes.sharey(grid[index - index % columns])
+            axes.yaxis.set_visible(False)
+        axes.xaxis.set_visible(index + columns >= len(arms))
+        kinds |= _draw_curves(axes, arm.searches + arm.repeats, metric)
+        axes.set_title(textwrap.fill(clipped(f"{place}. {short_name(arm)}", 62), 36), size=8.5)
+        axes.set(xlabel="epoch", ylabel=f"validation {METRIC_NAMES[metric]}")
+    _legend(figure, [(kind, *look, "-") for kind, look in KINDS.items() if kind in kinds])
+    return figure
 
 
 def _draw_curves(axes: Axes, trials: list[Trial], metric: str) -> set[str]:
@@ -156,7 +166,7 @@ def _point(trial: Trial, setting: str, choices: list[str], metric: str) -> tuple
     return choices.index(shown(value)) if choices else value, getattr(epoch, f"val_{metric}")
 
 
-def _legend(figure: Figure, entries: list[tuple[str, str, str, str]], columns: int = 5) -> None:
+def _legend(figure: Figure, entries: list[tuple[str, str, str, Any]], columns: int = 5) -> None:
     handles = [
         Line2D([], [], color=colour, marker=mark, linestyle=line, ms=5) for _, colour, mark, line in entries
     ]
