@@ -12,7 +12,7 @@ from pathlib import Path
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
-from orchestrator.scheduling.embedded import embedded_ray  # isort: skip  (must come before Ray)
+from orchestrator.scheduling.embedded import embedded_ray  # isort: skip
 
 import timm
 import torch

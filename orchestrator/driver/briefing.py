@@ -7,6 +7,7 @@ from orchestrator.study.recipe import Augmentation
 from orchestrator.terminal.console import on_stdout, say
 
 MOST_ARMS_LISTED = 12
+PREDICTION_BYTES = 140
 
 
 @on_stdout()
@@ -27,7 +28,7 @@ def brief(plan: Plan, every_arm: bool = False) -> None:
     )
     say(f"Workers  {plan.capacity}")
     say(
-        f"Disk     about {_size(_cache_bytes(plan, images))} of cache and {_size(_output_bytes(plan))} of output"
+        f"Disk     about {_size(_cache_bytes(plan, images))} of cache and {_size(_output_bytes(plan, images))} of output"
     )
     say(f"Output   {plan.out}")
 
@@ -54,11 +55,13 @@ def _feature_bytes(net: Network) -> int:
     return net.facts.feature_values * (4 + 2 * views)
 
 
-def _output_bytes(plan: Plan) -> float:
-    """A model for each arm, the winner's copy, and a checkpoint of five sets of weights for each worker."""
+def _output_bytes(plan: Plan, images: int) -> float:
+    """A model for each arm, the winner's twice more, a checkpoint for each worker, and the test predictions."""
     models = [4 * max(net.facts.parameters for net in networks) for _, networks in plan.arms]
     trained = 4 * max(net.facts.trained_parameters for net in plan.networks)
-    return sum(models) + max(models) + plan.capacity.slots * 5 * trained
+    tested = images * sum((arm.recipe.cohort.shares or (0.2,))[-1] for arm, _ in plan.arms)
+    predictions = PREDICTION_BYTES * tested * plan.study.repeats
+    return sum(models) + 2 * max(models) + plan.capacity.slots * 5 * trained + predictions
 
 
 def _size(count: float) -> str:

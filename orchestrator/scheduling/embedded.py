@@ -45,7 +45,9 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
         private_token.start()
         tokens.reset_cache()
         # The API server probes cloud metadata addresses even with the dashboard and usage statistics off.
-        with mock.patch("ray._private.node.Node.start_api_server"):
+        # The autoscaler and the log forwarder would only cost time.
+        unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
+        with mock.patch.multiple("ray._private.node.Node", **unwanted):
             ray.init(
                 address="local",
                 num_cpus=cpus,
