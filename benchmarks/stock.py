@@ -51,13 +51,13 @@ def make_transform(size, augment):
 
 
 def make_loaders(args):
-    plain = ChosenClasses(args.data, args.classes, make_transform(args.image_size, "none"))
-    augmented = ChosenClasses(args.data, args.classes, make_transform(args.image_size, args.augment))
+    plain = ChosenClasses(args.data, args.wanted, make_transform(args.image_size, "none"))
+    augmented = ChosenClasses(args.data, args.wanted, make_transform(args.image_size, args.augment))
     training, validation, _test = random_split(plain, [0.64, 0.16, 0.2], torch.Generator().manual_seed(0))
     return (
         DataLoader(Subset(augmented, training.indices), args.batch_size, shuffle=True),
         DataLoader(validation, args.batch_size),
-        len(plain.classes),
+        len(plain.class_to_idx),
     )
 
 
@@ -97,7 +97,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=os.path.abspath)
     parser.add_argument("--out", type=os.path.abspath, required=True)
-    parser.add_argument("--classes", nargs="+", default=["*"], help="names or globs")
+    parser.add_argument("--classes", dest="wanted", nargs="+", default=["*"], help="names or globs")
     parser.add_argument("--model", default="mobilenetv2_100")
     parser.add_argument("--freeze", action="store_true")
     parser.add_argument("--augment", choices=["none", "rotate_flip"], default="none")

@@ -27,9 +27,8 @@ def brief(plan: Plan, every_arm: bool = False) -> None:
         f"Trials   {searches + repeats:,} ({searches:,} search, {repeats:,} repeat), at most {epochs:,} epochs"
     )
     say(f"Workers  {plan.capacity}")
-    say(
-        f"Disk     about {_size(_cache_bytes(plan, images))} of cache and {_size(_output_bytes(plan, images))} of output"
-    )
+    cache, output = _size(_cache_bytes(plan, images)), _size(_output_bytes(plan, images))
+    say(f"Disk     about {cache} of cache and {output} of output")
     say(f"Output   {plan.out}")
 
 
