@@ -21,6 +21,7 @@ from ray.air.integrations.mlflow import MLflowLoggerCallback
 from ray.tune.search.optuna import OptunaSearch
 from torch.utils.data import DataLoader, Subset, random_split
 from torchvision import datasets, transforms
+from vegetation import ngbvi
 
 
 class ChosenClasses(datasets.ImageFolder):
@@ -34,7 +35,7 @@ class ChosenClasses(datasets.ImageFolder):
         return names, {name: index for index, name in enumerate(names)}
 
 
-def make_transform(size, augment):
+def make_transform(args, augment):
     rotate_flip = [
         transforms.RandomAffine(degrees=180, translate=(0.1, 0.1)),
         transforms.RandomHorizontalFlip(),
@@ -42,7 +43,8 @@ def make_transform(size, augment):
     ]
     return transforms.Compose(
         [
-            transforms.Resize((size, size)),
+            transforms.Resize((args.image_size, args.image_size)),
+            *([ngbvi] if args.preprocess == "ngbvi" else []),
             *(rotate_flip if augment == "rotate_flip" else []),
             transforms.ToTensor(),
             transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
@@ -51,9 +53,10 @@ def make_transform(size, augment):
 
 
 def make_loaders(args):
-    plain = ChosenClasses(args.data, args.wanted, make_transform(args.image_size, "none"))
-    augmented = ChosenClasses(args.data, args.wanted, make_transform(args.image_size, args.augment))
-    training, validation, _test = random_split(plain, [0.64, 0.16, 0.2], torch.Generator().manual_seed(0))
+    plain = ChosenClasses(args.data, args.wanted, make_transform(args, "none"))
+    augmented = ChosenClasses(args.data, args.wanted, make_transform(args, args.augment))
+    generator = torch.Generator().manual_seed(args.seed)
+    training, validation, _test = random_split(plain, [0.64, 0.16, 0.2], generator)
     return (
         DataLoader(Subset(augmented, training.indices), args.batch_size, shuffle=True),
         DataLoader(validation, args.batch_size),
@@ -101,12 +104,14 @@ def parse_arguments():
     parser.add_argument("--model", default="mobilenetv2_100")
     parser.add_argument("--freeze", action="store_true")
     parser.add_argument("--augment", choices=["none", "rotate_flip"], default="none")
+    parser.add_argument("--preprocess", choices=["color", "ngbvi"], default="color")
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--lr", type=float, nargs=2, default=[1e-4, 1e-2], metavar=("LOW", "HIGH"))
     parser.add_argument("--dropout", type=float, nargs=2, default=[0.2, 0.8], metavar=("LOW", "HIGH"))
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--trials", type=int, default=4)
+    parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
 
 
@@ -120,7 +125,10 @@ def main():
             tune.with_resources(tune.with_parameters(train, args=args), {"cpu": 1}),
             param_space={"lr": tune.loguniform(*args.lr), "dropout": tune.uniform(*args.dropout)},
             tune_config=tune.TuneConfig(
-                metric="val_accuracy", mode="max", search_alg=OptunaSearch(seed=0), num_samples=args.trials
+                metric="val_accuracy",
+                mode="max",
+                search_alg=OptunaSearch(seed=args.seed),
+                num_samples=args.trials,
             ),
             run_config=tune.RunConfig(storage_path=args.out, callbacks=[mlflow_logger]),
         ).fit()

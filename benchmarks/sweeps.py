@@ -1,126 +1,143 @@
-"""Time orchestrate against the stock script on the same work: whole processes in turn, with a cold cache.
+"""Time orchestrate against other ways to do the same work: whole processes in turn, with a cold cache.
 
-python benchmarks/sweeps.py ROW --data FOLDER_WITH_THE_SAMPLE_SETS [--only ours|stock]
+    python benchmarks/sweeps.py [ROW...] --data FOLDER_WITH_THE_SAMPLE_SETS [--only CONTENDER...] [--seeds N...]
+
+For a given seed, every contender but the stock script has the same training, validation and test images.
 """
 
 import argparse
-import csv
 import os
 import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
-from ruamel.yaml import YAML
+import rivals
+from contenders import CONTENDERS, SPLIT, Failed, Result
+from workloads import ROWS, Row, Task
 
-MODEL = "mobilenetv2_100"
-IMAGE_SIZE = 224
-BATCH_SIZE = 32
-LR = (1e-4, 1e-2)
-DROPOUT = (0.2, 0.8)
+from orchestrator.data.catalogue import Catalogue, catalogue
+from orchestrator.data.splits import split
+from orchestrator.study.cohort import Cohort
+from orchestrator.study.source import DataSpec
 
-
-@dataclass(frozen=True)
-class Row:
-    folder: str
-    classes: tuple[str, ...]
-    trials: int
-    epochs: int
-    augment: str
-    freeze: bool
+SIZES = ("trials", "epochs", "image_size")
 
 
-ROWS = {
-    "fine-tune": Row(
-        "plantvillage/raw/color", ("Pepper*", "Potato*"), trials=4, epochs=2, augment="none", freeze=False
-    ),
-    "head-only": Row("chilli", ("*",), trials=20, epochs=10, augment="rotate_flip", freeze=True),
-}
+def task_for(row: Row, images: Catalogue, seed: int, folder: Path) -> Task:
+    """With the split that orchestrate's search trials have."""
+    parts = vars(split(images, Cohort(SPLIT), seed, draw=0))
+    files = {part: [images.files[number] for number in rows] for part, rows in parts.items()}
+    labels = {part: images.labels[rows].tolist() for part, rows in parts.items()}
+    folder.mkdir(parents=True)
+    return Task(row, seed, list(images.classes), files, labels, folder)
 
 
-def our_command(row, data, out):
-    study = {
-        "data": {"source": str(data / row.folder), "classes": list(row.classes)},
-        "train": {
-            "model": MODEL,
-            "image_size": IMAGE_SIZE,
-            "batch_size": BATCH_SIZE,
-            "epochs": row.epochs,
-            "augment": row.augment,
-            "freeze": row.freeze,
-            "views": 9,
-            "split": "80/20",
-        },
-        "search": {
-            "lr": {"low": LR[0], "high": LR[1], "log": True},
-            "dropout": {"low": DROPOUT[0], "high": DROPOUT[1]},
-        },
-        "pruner": "none",
-        "trials": row.trials,
-        "repeats": 0,
+def run_row(name: str, row: Row, source: Path, seeds: list[int], folder: Path) -> bool:
+    """Whether every contender did all its work. One that fails does not stop the others."""
+    images = catalogue(DataSpec(source=str(source), classes=row.classes))
+    download = "import sys, timm; timm.create_model(sys.argv[1], pretrained=True)"
+    subprocess.run([sys.executable, "-c", download, row.model], check=True)
+    print(
+        f"\n{name}: {row.trials} trials of {row.epochs} epochs, {row.model}, {len(images):,} images "
+        f"at {row.image_size} px, {os.cpu_count()} cores",
+        flush=True,
+    )
+    results = defaultdict(list)
+    for seed in seeds:
+        for contender in row.contenders:
+            task = task_for(row, images, seed, folder / f"{name}-{contender}-{seed}")
+            try:
+                results[contender].append(CONTENDERS[contender](task, source))
+                print(f"seed {seed:<3}{contender:17}{described(results[contender][-1], row)}", flush=True)
+            except Failed as failure:
+                print(f"seed {seed:<3}{contender:17}FAILED: {failure}", flush=True)
+    means = {contender: mean(runs) for contender, runs in results.items() if len(runs) == len(seeds)}
+    if len(seeds) > 1:
+        for contender, result in means.items():
+            print(f"mean    {contender:17}{described(result, row)}")
+    for line in comparisons(means):
+        print(line, flush=True)
+    return len(means) == len(row.contenders)
+
+
+def mean(runs: list[Result]) -> Result:
+    figures = {
+        name: [getattr(run, name) for run in runs] for name in ("seconds", "epochs", "validation", "test")
     }
-    path = out.with_name("benchmark.yaml")
-    YAML().dump(study, path)
-    return ["-m", "orchestrator", "sweep", path, "--out", out]
+    return Result(**{name: None if None in values else fmean(values) for name, values in figures.items()})
 
 
-def stock_command(row, data, out):
+def described(result: Result, row: Row) -> str:
+    words = [f"{result.seconds:7.1f} s"]
+    if result.validation is not None:
+        words.append(f"validation {result.validation:6.1%}")
+    if result.test is not None:
+        words.append(f"test {result.test:6.1%}")
+    if result.epochs and (row.prune or result.epochs < row.trials * row.epochs):
+        words.append(f"{result.epochs / (row.trials * row.epochs):.0%} of the epochs")
+    return "   ".join(filter(None, [*words, result.remark]))
+
+
+def comparisons(means: dict[str, Result]) -> list[str]:
+    if "ours" not in means:
+        return []
+    ratios = {name: other.seconds / means["ours"].seconds for name, other in means.items() if name != "ours"}
     return [
-        *(Path(__file__).resolve().with_name("stock.py"), data / row.folder, "--out", out),
-        *("--classes", *row.classes, "--augment", row.augment, *(["--freeze"] if row.freeze else [])),
-        *("--model", MODEL, "--image-size", IMAGE_SIZE, "--batch-size", BATCH_SIZE),
-        *("--lr", *LR, "--dropout", *DROPOUT, "--epochs", row.epochs, "--trials", row.trials),
+        f"ours takes {1 / ratio - 1:+.1%} over the limit"
+        if name == "limit"
+        else f"ours is {ratio:.2f}× as fast as {name}"
+        for name, ratio in ratios.items()
     ]
 
 
-CONTENDERS = {"ours": our_command, "stock": stock_command}
+def chosen_rows(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, Row]:
+    sizes = {size: getattr(args, size) for size in SIZES if getattr(args, size) is not None}
+    if any(size < 1 for size in sizes.values()) or len(set(args.seeds)) < len(args.seeds):
+        parser.error("sizes must be at least 1, and seeds must differ")
+    rows = {}
+    for name in args.rows or ROWS:
+        if name not in ROWS:
+            parser.error(f"there is no row '{name}'. Choose from {', '.join(ROWS)}")
+        row = ROWS[name]
+        contenders = tuple(each for each in row.contenders if each in (args.only or CONTENDERS))
+        if not contenders and args.rows:
+            parser.error(f"the contenders of {name} are {', '.join(row.contenders)}")
+        if contenders and not (args.data / row.folder).is_dir():
+            parser.error(f"{args.data / row.folder} is not a folder")
+        if contenders:
+            rows[name] = replace(row, contenders=contenders, **sizes)
+    return rows
 
 
-def run_python(arguments, folder):
-    """Seconds from start to exit. The output is shown only on failure."""
-    environment = os.environ | {"ORCHESTRATE_CACHE": str(folder / "cache")}
-    environment.pop("MLFLOW_TRACKING_URI", None)
-    command = [sys.executable, *map(str, arguments)]
-    start = time.perf_counter()
-    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}")
-    return time.perf_counter() - start
-
-
-def measure(name, row, data):
-    """Seconds and best validation accuracy, from a run that did all the work."""
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        run_python(["-c", f"import timm; timm.create_model({MODEL!r}, pretrained=True)"], folder)
-        seconds = run_python(CONTENDERS[name](row, data, folder / "out"), folder)
-        trials = list(csv.DictReader((folder / "out" / "trials.csv").read_text().splitlines()))
-    epochs = [int(trial["epochs_run"]) for trial in trials]
-    if epochs != [row.epochs] * row.trials:
-        sys.exit(f"{name} should have run {row.trials} trials of {row.epochs} epochs, but ran {epochs}")
-    return seconds, max(float(trial["val_accuracy"]) for trial in trials)
-
-
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("row", choices=ROWS)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)}; all by default")
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the sample sets")
-    parser.add_argument("--only", choices=CONTENDERS)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--keep", type=Path, help="a new folder in which to leave each run's output and log")
+    parser.add_argument("--python", default=rivals.PYTHON, help="a Python 3.12, for the rivals' environments")
+    for size in SIZES:
+        parser.add_argument(f"--{size.replace('_', '-')}", type=int, help="in place of the row's own")
     args = parser.parse_args()
-    row, data = ROWS[args.row], args.data.resolve()
-    if not (data / row.folder).is_dir():
-        parser.error(f"{data / row.folder} is not a folder")
-
-    print(f"{args.row}: {row.trials} trials of {row.epochs} epochs on {os.cpu_count()} cores", flush=True)
-    seconds = {}
-    for name in [args.only] if args.only else CONTENDERS:
-        seconds[name], accuracy = measure(name, row, data)
-        print(f"{name:6} {seconds[name]:7.1f} s   best validation accuracy {accuracy:.1%}", flush=True)
-    if not args.only:
-        ratio = seconds["stock"] / seconds["ours"]
-        print(f"ours is {ratio:.1f}× as fast, in {1 / ratio:.0%} of the time")
+    rows = chosen_rows(parser, args)
+    if args.keep and args.keep.exists():
+        parser.error(f"{args.keep} exists. Give --keep a new folder")
+    for rival in rivals.REQUIREMENTS:
+        if any(rival in row.contenders for row in rows.values()):
+            rivals.install(rival, args.python)
+    with tempfile.TemporaryDirectory() as temporary:
+        os.environ["ORCHESTRATE_CACHE"] = temporary
+        folder = (args.keep or Path(temporary) / "runs").resolve()
+        passed = [
+            run_row(name, row, (args.data / row.folder).resolve(), args.seeds, folder)
+            for name, row in rows.items()
+        ]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":
