@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+from orchestrator.results.credentials import redact_logs
 from orchestrator.terminal.console import console
 
 # These install handlers of their own, which write to the terminal.
@@ -15,6 +16,8 @@ NOISY = ("ray", "ray.tune", "ray.air", "ray.train", "optuna", "mlflow", "alembic
 
 
 class _Redacting(logging.Formatter):
+    """For the passwords in other addresses than the tracking URI, such as a proxy's."""
+
     def format(self, record: logging.LogRecord) -> str:
         return re.sub(r"://[^/\s]*@", "://***@", super().format(record))
 
@@ -45,6 +48,7 @@ class _Printed:
 
 @contextlib.contextmanager
 def logging_to(file: Path) -> Iterator[None]:
+    redact_logs()
     handler = _LogFile(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     ours = logging.getLogger("orchestrator")

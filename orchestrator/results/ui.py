@@ -5,10 +5,14 @@ import os
 import socket
 import sqlite3
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
 from urllib.parse import urlsplit
 
 from orchestrator.errors import UserError
 from orchestrator.ledger.records import StudyRecord
+from orchestrator.results.credentials import redact_logs, redacted
 from orchestrator.results.relocation import ARTIFACTS, relocate
 from orchestrator.results.tracking import tracking_uri
 from orchestrator.results.views import ARMS_PAGE, save_views
@@ -29,9 +33,11 @@ SWITCHED_OFF = {
 
 def show(study: StudyRecord, port: int) -> None:
     """Prints the address of the study's page, and serves it until interrupted unless a server already does."""
+    redact_logs()
     uri = tracking_uri(study.folder)
-    if (server := urlsplit(uri)).scheme in ("http", "https"):
+    if uri.lower().startswith(("http:", "https:")):
         page = _page(study, uri)
+        server = urlsplit(uri)
         say("MLFLOW_TRACKING_URI names a server, which has its own UI. The study is at:")
         print(f"{server.scheme}://{server.netloc.rpartition('@')[2]}{server.path.rstrip('/')}{page}")
         return
@@ -61,14 +67,29 @@ def _relocate(study: StudyRecord) -> None:
         ) from None
 
 
-def _page(study: StudyRecord, uri: str) -> str:
+@contextmanager
+def _store_errors_explained() -> Iterator[None]:
     try:
+        # MLflow would try a database that is down, or refuses the password, for 100 seconds.
+        with mock.patch("mlflow.store.db.utils.MAX_RETRY_COUNT", 1):
+            yield
+    except Exception as error:  # Each kind of store has errors of its own.
+        cause = redacted(f"{type(error).__name__}: {error}").splitlines()[0][:400]
+        if not os.environ.get("MLFLOW_TRACKING_URI"):
+            raise UserError(
+                f"MLflow's store cannot be used ({cause}). Delete mlflow.db, and it is rebuilt."
+            ) from None
+        raise UserError(
+            f"The store that MLFLOW_TRACKING_URI names cannot be used ({cause}). Check that it is running, "
+            "and that special characters in the password are percent-encoded."
+        ) from None
+
+
+def _page(study: StudyRecord, uri: str) -> str:
+    with _store_errors_explained():
         client = MlflowClient(uri)
         if experiment := client.get_experiment_by_name(study.name):
             save_views(client, experiment, study)  # A sweep that is still running has not yet.
-    except Exception as error:  # Each kind of store has errors of its own, and they may quote a password.
-        store = "MLFLOW_TRACKING_URI names" if os.environ.get("MLFLOW_TRACKING_URI") else "mlflow.db holds"
-        raise UserError(f"The store that {store} cannot be used ({type(error).__name__}).") from None
     if not experiment:
         raise UserError(
             f"MLflow's store has no experiment '{study.name}'. Check MLFLOW_TRACKING_URI, or run the sweep's "
@@ -86,7 +107,8 @@ def _serve(study: StudyRecord, uri: str, listener: socket.socket) -> None:
     from mlflow.server import app, handlers
     from werkzeug.serving import make_server
 
-    handlers.initialize_backend_stores(uri, uri, (study.folder / ARTIFACTS).as_uri())
+    with _store_errors_explained():
+        handlers.initialize_backend_stores(uri, uri, (study.folder / ARTIFACTS).as_uri())
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="mlflow")  # Its own deprecations, which no user can act on.
     server = make_server(HOST, port, app, threaded=True, fd=listener.fileno())
