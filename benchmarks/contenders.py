@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -67,11 +68,11 @@ def expert(task: Task, source: Path, options: Sequence[str] = ()) -> Result:
 
 
 def rival(task: Task, source: Path, name: str) -> Result:
-    (home := task.folder / "home").mkdir()
-    command = [*rivals.confined(name, home), HERE / f"rival_{name}.py"]
-    # Its libraries are compiled and read from disk before the clock starts, as ours have been.
-    timed(task, [*command, "--help"])
-    return scripted(task, [*command, task.save()], stops_when_perfect=name == "autogluon")
+    with tempfile.TemporaryDirectory() as home:
+        command = [*rivals.confined(name, home), HERE / f"rival_{name}.py"]
+        # Its libraries are compiled and read from disk before the clock starts, as ours have been.
+        timed(task, [*command, "--help"])
+        return scripted(task, [*command, task.save()], stops_when_perfect=name == "autogluon")
 
 
 def limit(task: Task, source: Path) -> Result:

@@ -56,8 +56,9 @@ def search(task: Task) -> None:
             tuning_data=frame(task, "validation"),
             hyperparameters=hyperparameters(task),
             hyperparameter_tune_kwargs={
-                "searcher": "bayes",
-                "searcher_init_args": {"random_state_seed": task.seed},
+                # Its `bayes` garbles the lists of transforms, and draws its first 20 trials at random too.
+                "searcher": "random",
+                "searcher_init_args": {"random_state": task.seed},
                 "scheduler": "FIFO",
                 "num_trials": task.row.trials,
             },

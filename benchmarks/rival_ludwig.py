@@ -72,7 +72,7 @@ def search(task: Task) -> None:
         )
     curves = [trial.training_stats["validation"]["label"][METRIC] for trial in results.ordered_trials]
     task.report_trials((len(curve), max(curve)) for curve in curves)
-    (task.out / "winner").symlink_to(results.experiment_analysis.best_result["trial_dir"])
+    (task.out / "winner").symlink_to(results.experiment_analysis.best_trial.path)
 
 
 def predict(task: Task) -> None:

@@ -42,7 +42,7 @@ def install(rival: str, python: str) -> None:
     installed.write_text(wanted)
 
 
-def confined(rival: str, home: Path) -> list[str]:
+def confined(rival: str, home: str) -> list[str]:
     """The words that start the rival's Python with loopback as its only network, and `home` as its home.
 
     It finds orchestrate's way of starting Ray and the downloaded weights. No process of its own outlives it.
@@ -50,6 +50,7 @@ def confined(rival: str, home: Path) -> list[str]:
     namespaces = ("--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child")
     variables = {
         "HOME": home,
+        "TMPDIR": home,
         "PYTHONPATH": Path(__file__).resolve().parents[1],
         "HF_HUB_CACHE": HF_HUB_CACHE,
         "HF_HUB_OFFLINE": 1,
