@@ -24,6 +24,7 @@ def sweep(
     *,
     set: Sequence[str] = (),
     smoke: bool = False,
+    address: str | None = None,
 ) -> "Results":
     """Run a study, or go on with it. `study` is a YAML file, the name of a bundled one, or its content.
 
@@ -32,7 +33,7 @@ def sweep(
     started = time.time()
     from orchestrator.driver.plan import make_plan
 
-    plan = make_plan(study, data, out, set, smoke)
+    plan = make_plan(study, data, out, set, smoke, address)
     from orchestrator.driver.sweep import run_sweep
 
     return run_sweep(plan, started)

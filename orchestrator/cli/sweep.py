@@ -23,6 +23,9 @@ def sweep(
     smoke: Annotated[
         bool, Option("--smoke", help="Run every arm once on a few small images, into <out>-smoke.")
     ] = False,
+    address: Annotated[
+        str | None, Option(metavar="RAY_ADDRESS", help="Run on this Ray cluster: auto, or HOST:PORT.")
+    ] = None,
 ) -> None:
     """Run a study, or go on with it."""
     from orchestrator.terminal.console import say
@@ -31,10 +34,10 @@ def sweep(
         from orchestrator.driver.briefing import brief
         from orchestrator.driver.plan import make_plan
 
-        brief(make_plan(study, data, out, sets or (), smoke), every_arm=True)
+        brief(make_plan(study, data, out, sets or (), smoke, address, dry_run=True), every_arm=True)
         return
     try:
-        results = orchestrator.sweep(study, data, out, set=sets or (), smoke=smoke)
+        results = orchestrator.sweep(study, data, out, set=sets or (), smoke=smoke, address=address)
     except KeyboardInterrupt:
         say("Interrupted. The same command goes on from here.")
         raise typer.Exit(130) from None

@@ -26,7 +26,8 @@ def brief(plan: Plan, every_arm: bool = False) -> None:
     say(
         f"Trials   {searches + repeats:,} ({searches:,} search, {repeats:,} repeat), at most {epochs:,} epochs"
     )
-    say(f"Workers  {plan.capacity}")
+    where = f", on the cluster at {plan.address}; nodes that join get work too" if plan.address else ""
+    say(f"Workers  {plan.capacity}{where}")
     cache, output = _size(_cache_bytes(plan, images)), _size(_output_bytes(plan, images))
     say(f"Disk     about {cache} of cache and {output} of output")
     say(f"Output   {plan.out}")

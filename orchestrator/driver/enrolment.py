@@ -49,7 +49,9 @@ def ready_arms(plan: Plan, images: Catalogue, parts: dict[str, Parts], ledger: L
             micro_batch=known[key].micro_batch if key in known else plan.capacity.micro_batch(networks),
             identity=traits,
         )
-        arms[key] = ReadyArm(arm, record, networks, len(parts[record.cohort].train))
+        arms[key] = ReadyArm(
+            arm, record, networks, len(parts[record.cohort].train), plan.capacity.shape.ranks
+        )
     return list(arms.values())
 
 
@@ -64,7 +66,10 @@ def enrol(
         for net in plan.networks
         if net.recipe.code
     }
-    settings, machine = _replaced(as_mapping(plan.study, plan.default_split), code), environment(plan.machine)
+    settings, machine = (
+        _replaced(as_mapping(plan.study, plan.default_split), code),
+        environment(plan.machines),
+    )
     classes = list(images.classes)
     data = DataRecord(
         images.name,

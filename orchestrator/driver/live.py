@@ -112,6 +112,8 @@ class View:
         parts = [
             f"{done:,} of {sum(arm.arm.trials + self.planner.study.repeats for arm in arms):,} trials done"
         ]
+        if not self.planner.slots:
+            return f"{parts[0]}, waiting for a node to join the cluster"
         parts += [f"{rate:,.0f} images/s"] if rate else []
         parts += [f"about {duration(left)} left"] if left is not None else []
         return ", ".join(parts)

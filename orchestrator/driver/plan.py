@@ -24,7 +24,8 @@ class Plan:
     smoke: bool
     default_split: str
     arms: list[tuple[Arm, list[Network]]]
-    machine: Machine
+    address: str | None
+    machines: list[Machine]
     capacity: Capacity
     images: int
     classes: int
@@ -40,6 +41,8 @@ def make_plan(
     out: str | Path | None = None,
     sets: Sequence[str] = (),
     smoke: bool = False,
+    address: str | None = None,
+    dry_run: bool = False,
 ) -> Plan:
     written = open_study(source, data, sets)
     study = read_study(written)
@@ -51,6 +54,13 @@ def make_plan(
     if smoke:
         study, arms = shrink(study, written, arms)
         folder = folder.with_name(folder.name + "-smoke")
-    machine = this_machine()
-    capacity = fit(study, written, arms, machine)
-    return Plan(study, written, folder, smoke, default_split, arms, machine, capacity, images, classes)
+    if address:
+        from orchestrator.scheduling.cluster import survey
+
+        machines = survey(address, study.resources, start_nodes=not dry_run)
+    else:
+        machines = [this_machine()]
+    capacity = fit(study, written, arms, machines, on_cluster=bool(address))
+    return Plan(
+        study, written, folder, smoke, default_split, arms, address, machines, capacity, images, classes
+    )

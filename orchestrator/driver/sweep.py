@@ -5,7 +5,7 @@ import shlex
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -92,12 +92,20 @@ def _train(plan: Plan, planner: Planner, ledger: Ledger, supplies: Supplies, mir
     referee = Referee(planner, ledger, supplies, [view.hear, mirror.hear])
     if planner.done:
         return
-    capacity = plan.capacity
-    with view.shown(), embedded_ray(capacity.slots * capacity.cpus, len(plan.machine.cards)) as scratch:
+    with view.shown(), _ray_for(plan) as scratch:
         from orchestrator.scheduling.tuning import run_trials
 
         with _sigterm_interrupts():  # Ray has just installed a handler of its own.
-            run_trials(referee, capacity, scratch, view.tick)
+            run_trials(referee, plan.capacity, scratch, view.tick, bool(plan.address))
+
+
+def _ray_for(plan: Plan) -> AbstractContextManager[Path]:
+    if plan.address:
+        from orchestrator.scheduling.cluster import connected_ray
+
+        return connected_ray(plan.address)
+    slots, shape = plan.capacity.slots, plan.capacity.shape
+    return embedded_ray(slots * shape.workers * shape.cpus, len(plan.machines[0].cards))
 
 
 def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> "Results":

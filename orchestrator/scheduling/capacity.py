@@ -1,10 +1,11 @@
 """How many trials run at once, and how many images each may hold in memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.scheduling.machine import Machine
 from orchestrator.scheduling.networks import Network
+from orchestrator.scheduling.shape import Shape, workers_on_cards
 from orchestrator.study.arms import Arm
 from orchestrator.study.document import Document
 from orchestrator.study.schema import Study
@@ -19,6 +20,7 @@ COPIES_OF_TRAINED_WEIGHTS = 10
 # Activations that autograd keeps, times this, is the measured peak with an allocator that keeps its pages.
 PEAK_FACTOR = 1.6
 COMFORTABLE_BATCH = 32
+CORES_PER_CARD = 4
 # Two threads train about 1.7 times as fast as one.
 THREAD_SCALING = 0.77
 
@@ -26,50 +28,91 @@ THREAD_SCALING = 0.77
 @dataclass(frozen=True)
 class Capacity:
     slots: int
-    cpus: int
-    gpus: float
+    shape: Shape
     memory: float
-    """Bytes for one worker's network and activations: on its card, if it has one."""
+    """Bytes for one rank's network and activations: on its card, if it has one."""
     resident_bytes: float = 0
 
     def micro_batch(self, networks: list[Network]) -> int:
         """The most images that fit at once. A card holds activations in half precision."""
-        scale = 0.5 if self.gpus else 1
+        scale = 0.5 if self.shape.gpus else 1
         fits = [(self.memory - _fixed_bytes(net)) / (_image_bytes(net) * scale) for net in networks]
         return max(2, int(min(fits)))
 
     def __str__(self) -> str:
-        each = f"{self.gpus:g} GPU" if self.gpus else f"{self.cpus} CPU core{'s' * (self.cpus > 1)}"
-        return f"1 worker with {each}" if self.slots == 1 else f"{self.slots} workers with {each} each"
+        shape, count = self.shape, self.slots * self.shape.workers
+        each = f"{shape.gpus:g} GPU" if shape.gpus else f"{shape.cpus} CPU core"
+        each += "s" * ((shape.gpus or shape.cpus) > 1)
+        text = f"1 worker with {each}" if count == 1 else f"{count} workers with {each} each"
+        return text + (f", {shape.workers} to a trial" if shape.workers > 1 else "")
 
 
-def fit(study: Study, written: Document, arms: list[tuple[Arm, list[Network]]], machine: Machine) -> Capacity:
+Arms = list[tuple[Arm, list[Network]]]
+
+
+def fit(study: Study, written: Document, arms: Arms, machines: list[Machine], on_cluster: bool) -> Capacity:
     asked = study.resources
-    for name, has in (("cpus", machine.cpus), ("gpus", len(machine.cards))):
-        if (getattr(asked, name) or 0) > has:
-            problem = f"each worker is to have {getattr(asked, name):g} {name}, but this machine has {has}"
-            raise written.error(("resources", name), f"{problem}. Ask for fewer, or remove the setting.")
-    if asked.workers > 1 or (asked.gpus or 0) > 1:
-        place = ("resources", "workers" if asked.workers > 1 else "gpus")
-        raise written.error(place, "a trial runs on one worker with at most one GPU. Remove this setting.")
+    gpus = asked.gpus if asked.gpus is not None else float(any(machine.cards for machine in machines))
+    least = Shape(asked.cpus or 1, gpus, asked.workers)
+    _refuse_what_cannot_run(least, written, machines, on_cluster)
+    usable = [machine for machine in machines if least.workers_on(*machine.size)]
     stages = (sum(arm.trials for arm, _ in arms), study.repeats * len(arms))
-    gpus = asked.gpus if asked.gpus is not None else float(bool(machine.cards))
     if gpus:
-        places = len(machine.cards) * math.floor(1 / gpus + 1e-9)
-        cpus = asked.cpus or max(1, min(4, machine.cpus // places))
-        card = min(size for _, size in machine.cards) * gpus * 0.9 - WORKER_BYTES
-        slots = min(places, machine.cpus // cpus, max(stages))
-        return Capacity(slots, cpus, gpus, card * (1 - RESIDENT_SHARE), card * RESIDENT_SHARE)
-    usable = machine.memory * USABLE_SHARE - DRIVER_BYTES
+        return _on_cards(least, asked.cpus, usable, max(stages))
     need = max(_comfortable_bytes(arm, net) for arm, networks in arms for net in networks)
-    most = max(1, min(machine.cpus // (asked.cpus or 1), int(usable // need), max(stages)))
-    slots = most if asked.cpus else min(range(1, most + 1), key=lambda n: _duration(stages, n, machine.cpus))
-    return Capacity(slots, asked.cpus or machine.cpus // slots, 0, usable / slots - WORKER_BYTES)
+    widths = [asked.cpus] if asked.cpus else range(min(machine.cpus for machine in usable), 0, -1)
+    shapes = [Shape(cpus, 0, asked.workers) for cpus in widths]
+    # Ray fills a cluster's nodes by their cores alone. On one machine, some cores can be left free instead.
+    options = [_on_cores(shape, usable, max(stages), None if on_cluster else need) for shape in shapes]
+    options = [option for option in options if option.slots]
+    roomy = [option for option in options if option.memory + WORKER_BYTES >= need] or options[:1]
+    return min(roomy, key=lambda option: _duration(stages, option))
 
 
-def _duration(stages: tuple[int, int], slots: int, cpus: int) -> float:
+def _refuse_what_cannot_run(
+    shape: Shape, written: Document, machines: list[Machine], on_cluster: bool
+) -> None:
+    where = "no node of the cluster has more than" if on_cluster else "this machine has"
+    sizes = [machine.size for machine in machines]
+    for name, has in zip(("cpus", "gpus"), map(max, zip(*sizes, strict=True)), strict=True):
+        if getattr(shape, name) > has:
+            problem = f"each worker is to have {getattr(shape, name):g} {name}, but {where} {has}"
+            raise written.error(("resources", name), f"{problem}. Ask for fewer, or remove the setting.")
+    if shape.workers > 1 and 0 < shape.gpus < 1:
+        problem = "the workers of one trial cannot share a card. Use whole GPUs, or remove this setting."
+        raise written.error(("resources", "workers"), problem)
+    if not shape.slots(sizes):
+        room = sum(shape.workers_on(*size) for size in sizes)
+        problem = (
+            f"a trial is to have {shape.workers} such workers, but there is room for {room}. Ask for less."
+        )
+        raise written.error(("resources", "workers" if shape.workers > 1 else "cpus"), problem)
+
+
+def _on_cards(shape: Shape, cpus: int | None, machines: list[Machine], trials: int) -> Capacity:
+    spare = min(machine.cpus // workers_on_cards(len(machine.cards), shape.gpus) for machine in machines)
+    shape = replace(shape, cpus=cpus or max(1, min(CORES_PER_CARD * shape.ranks_per_worker, spare)))
+    smallest = min(size for machine in machines for _, size in machine.cards)
+    card = smallest * min(shape.gpus, 1) * 0.9 - WORKER_BYTES
+    slots = min(shape.slots(machine.size for machine in machines), max(trials, 1))
+    return Capacity(slots, shape, card * (1 - RESIDENT_SHARE), card * RESIDENT_SHARE)
+
+
+def _on_cores(shape: Shape, machines: list[Machine], trials: int, need: float | None) -> Capacity:
+    """With `need`, a machine runs no more workers than can have that many bytes each."""
+    workers, memory = 0, math.inf
+    for machine in machines:
+        usable = machine.memory * USABLE_SHARE - DRIVER_BYTES
+        count = min(shape.workers_on(*machine.size), max(trials, 1) * shape.workers)
+        if need:
+            count = min(count, max(shape.workers, int(usable // need)))
+        workers, memory = workers + count, min(memory, usable / count)
+    return Capacity(min(workers // shape.workers, max(trials, 1)), shape, memory - WORKER_BYTES)
+
+
+def _duration(stages: tuple[int, int], capacity: Capacity) -> float:
     """Many narrow workers beat a few wide ones, unless the last round would leave most of them idle."""
-    return sum(math.ceil(trials / slots) for trials in stages) / (cpus // slots) ** THREAD_SCALING
+    return sum(math.ceil(trials / capacity.slots) for trials in stages) / capacity.shape.cpus**THREAD_SCALING
 
 
 def _comfortable_bytes(arm: Arm, net: Network) -> float:

@@ -28,11 +28,15 @@ def usable_cpus_and_memory() -> tuple[int, int]:
     return max(1, min(int(cpus), allowed)), ray._common.utils.get_system_memory()
 
 
+def require_no_ray() -> None:
+    if ray.is_initialized():
+        raise UserError("Ray is already running in this process. Call ray.shutdown() before the sweep.")
+
+
 @contextmanager
 def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
     """Run Ray for the length of the block. Yields a scratch folder that is removed afterwards."""
-    if ray.is_initialized():
-        raise UserError("Ray is already running in this process. Call ray.shutdown() before the sweep.")
+    require_no_ray()
     # In case Ray was imported first, and has read the switches already.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False

@@ -53,7 +53,7 @@ class Forecast:
             self._epochs_left(lane) * lane.ready.training_images * paces.get(arm, per_byte * _weight(lane))
             for arm, lane in lanes.items()
         )
-        left = work / self.planner.slots
+        left = work / max(self.planner.slots, 1)
         return min(left, max(0, self.planner.deadline - time.time())) if self.planner.deadline else left
 
     def _epochs_left(self, lane: Lane) -> float:

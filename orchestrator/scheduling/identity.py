@@ -3,7 +3,8 @@
 from typing import Any
 
 from orchestrator.data.preprocess import preprocess_key
-from orchestrator.scheduling.networks import Network, weights_digest
+from orchestrator.hashing import stored_digest
+from orchestrator.scheduling.networks import Network
 from orchestrator.study import space
 from orchestrator.study.arms import Arm
 from orchestrator.study.schema import Study
@@ -50,4 +51,4 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 def _portable(setting: str, value: Any) -> Any:
     if setting == "preprocess":
         return preprocess_key(value)
-    return weights_digest(value) if setting == "weights" and value else value
+    return stored_digest(value) if setting == "weights" and value else value

@@ -1,5 +1,6 @@
 """From an arm and a point in its search space to a job that a worker can run."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ class ReadyArm:
     record: ArmRecord
     networks: list[Network]
     training_images: int
+    ranks: int = 1
 
     def network_at(self, point: dict[str, float]) -> Network:
         """Its recipe has nothing left open."""
@@ -35,7 +37,8 @@ class ReadyArm:
         net = self.networks[structures.index(_structure(recipe))]
         recipe = recipe.replace(image_size=net.recipe.image_size).with_default_rates(net.facts.batch_norm)
         piece = self.record.micro_batch if recipe.micro_batch == "auto" else recipe.micro_batch
-        return replace(net, recipe=recipe.replace(micro_batch=min(piece, recipe.batch_size)))
+        share = max(2, math.ceil(recipe.batch_size / self.ranks))
+        return replace(net, recipe=recipe.replace(micro_batch=min(piece, share)))
 
 
 def _structure(recipe: Recipe) -> list[Any]:

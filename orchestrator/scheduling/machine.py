@@ -29,19 +29,24 @@ class Machine:
     cards: tuple[tuple[str, int], ...] = ()
     """The name and the memory of each GPU."""
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.cpus, len(self.cards)
+
 
 def this_machine() -> Machine:
     return Machine(*usable_cpus_and_memory(), _cards())
 
 
-def environment(machine: Machine) -> dict[str, Any]:
+def environment(machines: list[Machine]) -> dict[str, Any]:
     return {
         "python": platform.python_version(),
         "libraries": {name: version(name) for name in LIBRARIES},
         "system": f"{platform.system()} {platform.machine()}",
-        "cpus": machine.cpus,
-        "memory_gb": round(machine.memory / 1e9, 1),
-        "gpus": [name for name, _ in machine.cards],
+        "nodes": len(machines),
+        "cpus": sum(machine.cpus for machine in machines),
+        "memory_gb": round(sum(machine.memory for machine in machines) / 1e9, 1),
+        "gpus": [name for machine in machines for name, _ in machine.cards],
     }
 
 

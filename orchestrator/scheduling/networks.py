@@ -1,12 +1,10 @@
 """The networks that an arm needs, looked up and checked before anything is trained."""
 
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
 
 from orchestrator.data.preprocess import preprocessor
 from orchestrator.errors import UserError
-from orchestrator.hashing import file_digest
+from orchestrator.hashing import stored_digest
 from orchestrator.study.arms import Arm
 from orchestrator.study.document import Document
 from orchestrator.study.recipe import Recipe
@@ -28,7 +26,7 @@ def network(recipe: Recipe) -> Network:
         raise UnusableSetting(
             "freeze", "a frozen backbone would keep its random weights. Use init: transfer."
         )
-    own = weights_digest(recipe.weights) if transfer and recipe.weights else ""
+    own = stored_digest(recipe.weights) if transfer and recipe.weights else ""
     found = facts(recipe, own)
     key = (own or found.hub_id or found.url or "") if transfer else ""
     if transfer and not key:
@@ -53,13 +51,3 @@ def _load_preprocessing(recipe: Recipe) -> None:
         preprocessor(recipe.preprocess)
     except UserError as error:
         raise UnusableSetting("preprocess", str(error)) from None
-
-
-def weights_digest(file: str) -> str:
-    stat = Path(file).stat()
-    return _digest(file, stat.st_size, stat.st_ctime_ns)
-
-
-@lru_cache
-def _digest(file: str, *_state: int) -> str:
-    return file_digest(Path(file))

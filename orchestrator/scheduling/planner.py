@@ -59,8 +59,21 @@ class Planner:
     @property
     def more_to_come(self) -> bool:
         """Whether repeats are waiting for a search to end."""
-        return (
-            not self.out_of_time and bool(self.study.repeats) and not all(a.searched for a in self.standings)
+        return not self.out_of_time and self.repeats_to_come > 0
+
+    @property
+    def repeats_to_come(self) -> int:
+        return self.study.repeats * sum(not arm.searched for arm in self.standings)
+
+    @property
+    def startable(self) -> int:
+        """How many more trials could run now, given the workers."""
+        if self.out_of_time:
+            return 0
+        return len(self.waiting) + sum(
+            self.study.repeats - len(arm.repeats) if arm.searched else arm.arm.trials - len(arm.searches)
+            for arm in self.standings
+            if not arm.finished
         )
 
     def next_trial(self) -> Trial | None:
@@ -106,7 +119,7 @@ class Planner:
             return False
         # A search trial started now would delay the repeats by its own length.
         return self.deadline - time.time() < HURRY_MARGIN * (
-            max(max(needs), sum(needs) / self.slots) + fmean(needs)
+            max(max(needs), sum(needs) / max(self.slots, 1)) + fmean(needs)
         )
 
     def _new_trial(self, lane: Lane, stage: Stage) -> Trial:

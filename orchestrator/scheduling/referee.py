@@ -82,10 +82,10 @@ class Referee:
         self._announce(trial, update)
         return trial.id in self.planner.running
 
-    def lost(self, trial: Trial) -> None:
+    def lost(self, trial: Trial, with_its_node: bool = False) -> None:
         """Its worker died. That is no failure of the trial, which goes on from its last checkpoint."""
         log.warning("Trial %s lost its worker.", trial.id)
-        self.deaths[trial.id] += 1
+        self.deaths[trial.id] += not with_its_node
         if self.deaths[trial.id] < MOST_DEATHS:
             self.planner.waiting.appendleft(self.planner.running.pop(trial.id))
         elif not self.heard:

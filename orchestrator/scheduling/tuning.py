@@ -1,8 +1,11 @@
 """Ray Tune places the referee's jobs on workers. All arms and both stages share one run."""
 
+import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,16 +16,24 @@ from ray.tune.search import Searcher
 
 from orchestrator.errors import UserError
 from orchestrator.ledger.records import Trial
+from orchestrator.scheduling.autoscaler import Demand
 from orchestrator.scheduling.capacity import Capacity
+from orchestrator.scheduling.cluster import live_nodes
+from orchestrator.scheduling.depot import open_depot
 from orchestrator.scheduling.referee import Referee
+from orchestrator.scheduling.shape import Shape
 from orchestrator.scheduling.worker import Envelope, Worker
 
+log = logging.getLogger(__name__)
 TUNE_SWITCHES = {
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # The ledger is what a study resumes from.
+    "TUNE_MAX_PENDING_TRIALS_PG": "1000000",  # The dispatcher offers no more trials than there are slots.
 }
+CENSUS_SECONDS = 2
+STRANDED_SECONDS = 20
 
 
 class _Leave(BaseException):
@@ -37,24 +48,46 @@ def _leaving_on_error() -> Iterator[None]:
         raise _Leave from error
 
 
+@dataclass
+class _Place:
+    trial: Trial | None
+    """None keeps a worker warm for repeats that must wait for a search. Tune would end it."""
+    offered: float = field(default_factory=time.monotonic)
+    has_worker: bool = False
+    nodes: list[str] = field(default_factory=list)
+    """Known from the first report on."""
+
+
 class _Dispatcher(Searcher):
-    def __init__(self, referee: Referee, capacity: Capacity) -> None:
+    def __init__(self, referee: Referee, site: Envelope) -> None:
         super().__init__()
-        self.referee, self.capacity = referee, capacity
-        self.placed: dict[str, Trial | None] = {}
+        self.referee, self.planner, self.site = referee, referee.planner, site
+        self.places: dict[str, _Place] = {}
+
+    @property
+    def stranded(self) -> bool:
+        """Whether a trial is waiting for a slot that has gone, or that another job holds."""
+        overdue = time.monotonic() - STRANDED_SECONDS
+        return any(p.trial and not p.has_worker and p.offered < overdue for p in self.places.values())
+
+    @property
+    def idle_workers_wanted(self) -> bool:
+        return self.planner.more_to_come and not self.planner.has_work and not self.stranded
 
     def suggest(self, trial_id: str) -> dict[str, Any] | None:
-        if len(self.placed) >= self.capacity.slots:
+        # With no slot at all, Tune's own request is what brings a node up.
+        if len(self.places) >= max(self.planner.slots, 1):
             return None
-        trial, job = self.referee.start() or (None, None)
-        # Tune would end a worker that has nothing to do. One that will be needed for repeats idles instead.
-        if not trial and not self.referee.planner.more_to_come:
+        with _leaving_on_error():
+            trial, job = self.referee.start() or (None, None)
+        idle = sum(not place.trial for place in self.places.values())
+        if not trial and not (self.idle_workers_wanted and idle < self.planner.repeats_to_come):
             return None
-        self.placed[trial_id] = trial
-        return {"job": Envelope(job), "cpus": self.capacity.cpus, "gpus": self.capacity.gpus}
+        self.places[trial_id] = _Place(trial)
+        return {"job": Envelope(job), "site": self.site}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        self.placed.pop(trial_id, None)
+        self.places.pop(trial_id, None)
 
     def save(self, checkpoint_path: str) -> None:
         """The ledger holds all the state."""
@@ -64,46 +97,87 @@ class _Dispatcher(Searcher):
 class _Judge(FIFOScheduler):
     def __init__(self, dispatcher: _Dispatcher) -> None:
         super().__init__()
-        self.placed, self.referee = dispatcher.placed, dispatcher.referee
+        self.dispatcher, self.referee = dispatcher, dispatcher.referee
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        """Tune keeps every trial that has ended, and walks through them all at each step."""
+        controller = tune_controller._tune_controller
+        ended = controller._stopped_trials | controller._failed_trials
+        controller._trials[:] = [kept for kept in controller._trials if kept not in ended]
+        for name in ("_stopped_trials", "_failed_trials", "_live_trials", "_trials_to_cache"):
+            getattr(controller, name).difference_update(ended)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         trial.config["job"].take()
-        ours, update, planner = self.placed[trial.trial_id], result["update"].take(), self.referee.planner
+        place, report = self.dispatcher.places[trial.trial_id], result["report"].take()
+        if not place.trial:
+            return str(self.CONTINUE if self.dispatcher.idle_workers_wanted else self.STOP)
+        place.nodes = report.nodes
+        for note in report.notes:
+            log.info(note)
         with _leaving_on_error():
-            if isinstance(update, UserError):
-                raise update
-            go_on = self.referee.hear(ours, update) if ours else planner.more_to_come and not planner.has_work
-        return str(self.CONTINUE if go_on else self.STOP)
+            if isinstance(report.update, UserError):
+                raise report.update
+            return str(self.CONTINUE if self.referee.hear(place.trial, report.update) else self.STOP)
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         trial.config["job"].take()
-        if ours := self.placed.get(trial.trial_id):
+        place = self.dispatcher.places.get(trial.trial_id)
+        if place and place.trial:
             with _leaving_on_error():
-                self.referee.lost(ours)
+                self.referee.lost(place.trial, with_its_node=not set(place.nodes) <= set(live_nodes()))
 
 
 class _Watch(tune.Callback):
-    def __init__(self, referee: Referee, tick: Callable[[], None]) -> None:
-        self.referee, self.tick = referee, tick
+    def __init__(self, dispatcher: _Dispatcher, tick: Callable[[], None]) -> None:
+        self.places, self.planner, self.tick = dispatcher.places, dispatcher.planner, tick
+
+    def on_trial_start(self, trial: Any, **_: Any) -> None:
+        self.places[trial.trial_id].has_worker = True
 
     def on_step_begin(self, **_: Any) -> None:
         self.tick()
-        if self.referee.planner.done:
+        # Past the time limit, a trial that has yet to report has nothing to hand in.
+        if self.planner.done or (self.planner.out_of_time and not any(p.nodes for p in self.places.values())):
             raise _Leave
 
 
-def run_trials(referee: Referee, capacity: Capacity, scratch: Path, tick: Callable[[], None]) -> None:
+class _Census(tune.Callback):
+    """Follows a cluster as it grows and shrinks, and shows its autoscaler the trials that could start."""
+
+    def __init__(self, dispatcher: _Dispatcher, shape: Shape) -> None:
+        self.places, self.planner = dispatcher.places, dispatcher.planner
+        self.shape, self.demand, self.due = shape, Demand(shape), 0.0
+
+    def on_step_end(self, **_: Any) -> None:
+        if time.monotonic() < self.due:
+            return
+        self.due = time.monotonic() + CENSUS_SECONDS
+        before, self.planner.slots = self.planner.slots, self.shape.slots(live_nodes().values())
+        if self.planner.slots != before or self.demand.granted:
+            self.demand.show(0)  # The room is for Tune to take.
+        elif not self.planner.slots or all(place.has_worker for place in self.places.values()):
+            self.demand.show(self.planner.startable)
+
+
+def run_trials(
+    referee: Referee, capacity: Capacity, scratch: Path, tick: Callable[[], None], on_cluster: bool = False
+) -> None:
     """Returns when the planner has nothing left. Ray must be running, and is to be shut down afterwards."""
-    dispatcher = _Dispatcher(referee, capacity)
+    shape = capacity.shape
+    dispatcher = _Dispatcher(referee, Envelope((shape, open_depot() if on_cluster else None)))
+    callbacks = [_Watch(dispatcher, tick), *([_Census(dispatcher, shape)] if on_cluster else [])]
+    # A crew's ranks hold the resources, and the actor that steps them holds none.
+    bundles = [{}, *shape.bundles] if shape.ranks > 1 else shape.bundles
     try:
-        with mock.patch.dict(os.environ, TUNE_SWITCHES | {"TUNE_MAX_PENDING_TRIALS_PG": str(capacity.slots)}):
+        with mock.patch.dict(os.environ, TUNE_SWITCHES):
             tune.run(
                 Worker,
                 name="sweep",
                 search_alg=dispatcher,
                 scheduler=_Judge(dispatcher),
-                callbacks=[_Watch(referee, tick)],
-                resources_per_trial={"cpu": capacity.cpus, "gpu": capacity.gpus},
+                callbacks=callbacks,
+                resources_per_trial=tune.PlacementGroupFactory(bundles),
                 num_samples=-1,
                 reuse_actors=True,
                 storage_path=str(scratch),

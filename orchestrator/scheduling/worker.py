@@ -1,15 +1,12 @@
-"""A Ray actor that stays warm and runs one job after another."""
+"""The actor that Tune places. It stays warm and runs one job after another."""
 
-import gc
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from ray import tune
 
-from orchestrator.errors import UserError
-from orchestrator.training.allocator import keep_freed_pages
-from orchestrator.training.job import Job, Update
+from orchestrator.scheduling.crew import Crew
+from orchestrator.scheduling.rank import Rank
 
 IDLE_SECONDS = 0.1
 
@@ -29,34 +26,18 @@ class Envelope:
 
 
 class Worker(tune.Trainable):
-    updates: Iterator[Update] | None = None
-
     def setup(self, config: dict[str, Any]) -> None:
-        keep_freed_pages()
-        import torch
-
-        from orchestrator.training.trial import run_trial
-
-        torch.set_num_threads(config["cpus"])
-        self.device, self.run_trial = torch.device("cuda" if config["gpus"] else "cpu"), run_trial
-        # The libraries' objects live for ever; without them, collecting a finished trial takes no time.
-        gc.freeze()
+        shape, depot = config["site"].content
+        self.trainer = Crew(shape, depot) if shape.ranks > 1 else Rank(shape.cpus, depot)
         self.reset_config(config)
 
     def reset_config(self, config: dict[str, Any]) -> bool:
-        self.updates = None
-        gc.collect()
-        job: Job | None = config["job"].take()
-        if job:
-            self.updates = self.run_trial(job, self.device)
+        job = config["job"].take()
+        self.idle = job is None
+        self.trainer.begin(job)
         return True
 
     def step(self) -> dict[str, Any]:
-        if not self.updates:
+        if self.idle:
             time.sleep(IDLE_SECONDS)
-            return {"update": Envelope(None)}
-        try:
-            return {"update": Envelope(next(self.updates))}
-        except (UserError, OSError) as error:
-            # A full disk or a missing file would meet every trial alike, so the driver stops the sweep.
-            return {"update": Envelope(UserError(f"A worker cannot go on: {error}"))}
+        return {"report": Envelope(None if self.idle else self.trainer.step())}

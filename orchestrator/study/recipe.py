@@ -126,6 +126,7 @@ class Recipe(Settings):
     l2: Amount = 0.0
     label_smoothing: Share = 0.1
     average: bool = True
+    precision: Annotated[Literal["mixed", "full"], Word] = "mixed"
     patience: Count | None = None
     class_weights: Annotated[Literal["none", "balanced"], Word] = "none"
 

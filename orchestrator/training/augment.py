@@ -15,9 +15,12 @@ def as_input(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2).float().div_(255)
 
 
-def augment(images: Tensor, ranges: Augmentation, random: np.random.Generator) -> Tensor:
-    """Each image takes one row of draws, so a batch comes out the same whether whole or in pieces."""
-    draws = random.random((len(images), 10))
+def draw(random: np.random.Generator, images: int) -> np.ndarray:
+    """A row for each image, so that a batch comes out the same however it is dealt into ranks and pieces."""
+    return random.random((images, 10))
+
+
+def augment(images: Tensor, ranges: Augmentation, draws: np.ndarray) -> Tensor:
     matrices = _matrices(draws, ranges)
     if not np.array_equal(matrices, np.broadcast_to(np.eye(2, 3), matrices.shape)):
         grid = functional.affine_grid(_beside(images, matrices), list(images.shape), align_corners=False)

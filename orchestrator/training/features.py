@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from orchestrator.cache import cached, write_array
+from orchestrator.cache import Build, write_array
 from orchestrator.hashing import key_of, seed_of
 from orchestrator.study.recipe import Augmentation, Recipe
 from orchestrator.training import precision
+from orchestrator.training.augment import draw
 from orchestrator.training.folding import fold_batch_norms
 from orchestrator.training.inputs import Features, Images, parted
 from orchestrator.training.model import Backbone
@@ -21,9 +22,12 @@ from orchestrator.training.model import Backbone
 VERSION = 1
 PLAIN = -1
 
+Store = Callable[[str, str, Build, int, bool], Path | None]
+"""`cache.cached`, or its counterpart for a cluster."""
+
 
 def features(
-    backbone: Backbone, recipe: Recipe, pixels: Path, weights_key: str, device: torch.device
+    backbone: Backbone, recipe: Recipe, pixels: Path, weights_key: str, device: torch.device, store: Store
 ) -> Features:
     """Workers that need the same features share the work: each takes the views that no other has begun."""
     images = Images(pixels, recipe.augmentation, device)
@@ -39,9 +43,13 @@ def features(
     def entry(view: int, wait: bool) -> Path | None:
         # Scores come from the plain view, so it keeps full precision and matches the saved model.
         dtype = np.dtype(np.float32 if view == PLAIN else np.float16)
-        name = key_of(identity, view, view != PLAIN and recipe.augmentation.model_dump()) + ".npy"
-        write = partial(write_array, shape=shape, dtype=dtype, rows=_computed(folded, images, view))
-        return cached("features", name, write, math.prod(shape) * dtype.itemsize, wait)
+        half = None if view == PLAIN else precision.half_type(device, recipe.precision)
+        name = (
+            key_of(identity, view, view != PLAIN and (recipe.augmentation.model_dump(), recipe.precision))
+            + ".npy"
+        )
+        write = partial(write_array, shape=shape, dtype=dtype, rows=_computed(folded, images, view, half))
+        return store("features", name, write, math.prod(shape) * dtype.itemsize, wait)
 
     begun = [entry(view, wait=False) for view in views]
     files = [file or entry(view, wait=True) for view, file in zip(views, begun, strict=True)]
@@ -50,12 +58,14 @@ def features(
 
 
 @torch.no_grad()
-def _computed(folded: Callable[[], nn.Module], images: Images, view: int) -> Iterator[np.ndarray]:
+def _computed(
+    folded: Callable[[], nn.Module], images: Images, view: int, half: torch.dtype | None
+) -> Iterator[np.ndarray]:
     device, count = images.device, len(images.pixels)
     backbone = folded()
     random = None if view == PLAIN else np.random.default_rng(seed_of("view", view))
     for rows in parted(np.arange(count), 64 if device.type == "cuda" else 8):
-        batch = images.batch(rows, random)
-        with precision.mixed(device) if random else precision.full(device):
+        batch = images.batch(rows, draw(random, len(rows)) if random else None)
+        with precision.mixed(device, half) if half else precision.full(device):
             computed = backbone(batch)
         yield computed.float().cpu().numpy()

@@ -13,8 +13,8 @@ from orchestrator.training.augment import as_input, augment
 
 
 class Inputs(Protocol):
-    def batch(self, rows: np.ndarray, random: np.random.Generator | None = None) -> Tensor:
-        """These rows of the catalogue, augmented if and only if `random` is given."""
+    def batch(self, rows: np.ndarray, draws: np.ndarray | None = None) -> Tensor:
+        """These rows of the catalogue, augmented if and only if `draws` are given."""
 
 
 class Images:
@@ -25,12 +25,12 @@ class Images:
         fits = device.type == "cuda" and self.pixels.nbytes <= room
         self.resident = _resident(pixels, device) if fits else None
 
-    def batch(self, rows: np.ndarray, random: np.random.Generator | None = None) -> Tensor:
+    def batch(self, rows: np.ndarray, draws: np.ndarray | None = None) -> Tensor:
         if self.resident is None:
             images = as_input(upload(self.pixels[rows], self.device))
         else:
             images = as_input(self.resident[upload(rows, self.device)])
-        return augment(images, self.ranges, random) if random else images
+        return images if draws is None else augment(images, self.ranges, draws)
 
 
 class Features:
@@ -39,10 +39,10 @@ class Features:
         self.views = [np.asarray(np.load(view, mmap_mode="r")) for view in views]
         self.device = device
 
-    def batch(self, rows: np.ndarray, random: np.random.Generator | None = None) -> Tensor:
-        if not (random and self.views):
+    def batch(self, rows: np.ndarray, draws: np.ndarray | None = None) -> Tensor:
+        if draws is None or not self.views:
             return upload(self.plain[rows], self.device)
-        picks = (random.random(len(rows)) * len(self.views)).astype(int)
+        picks = (draws[:, 0] * len(self.views)).astype(int)
         drawn = np.stack([self.views[pick][row] for pick, row in zip(picks, rows, strict=True)])
         return upload(drawn, self.device).float()
 

@@ -2,8 +2,8 @@
 
 import copy
 import math
-import time
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -14,14 +14,20 @@ from torch.nn import functional
 
 from orchestrator.hashing import seed_of
 from orchestrator.training import precision
+from orchestrator.training.augment import draw
 from orchestrator.training.averaging import Average
+from orchestrator.training.folding import fold_batch_norms
 from orchestrator.training.inputs import Images, Inputs, parted, upload
 from orchestrator.training.job import Epoch, Job
 from orchestrator.training.metrics import scores
 from orchestrator.training.optimizers import Schedule, optimizer_for
+from orchestrator.training.shortcuts import CpuShortcuts
+from orchestrator.training.team import ALONE, Team, accumulating
 
 # Far above anything that a learning network reaches. Normalisation can keep a wrecked one finite.
 DIVERGED = 1e3
+# Folding the batch norms costs about as much as it saves on this many images.
+WORTH_FOLDING = 64
 
 
 class Diverged(Exception):
@@ -30,16 +36,27 @@ class Diverged(Exception):
 
 class Trainer:
     def __init__(
-        self, job: Job, network: nn.Module, head: nn.Module, inputs: Inputs, device: torch.device
+        self,
+        job: Job,
+        network: nn.Module,
+        head: nn.Module,
+        inputs: Inputs,
+        device: torch.device,
+        team: Team = ALONE,
     ) -> None:
         """`network` maps `inputs` to logits. It ends in `head`, or is `head`."""
         self.job, self.recipe, self.inputs, self.device = job, job.recipe, inputs, device
         self.network, self.head = network.to(device), head
+        self.team, self.parallel = team, team.parallel(self.network)
         self.piece = int(job.recipe.micro_batch)
         self.batches = len(parted(job.train, job.recipe.batch_size))
         self.optimizer = optimizer_for(job.recipe, network, head)
         self.schedule = Schedule(job.recipe, self.optimizer, self.batches * job.recipe.epochs)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=precision.half_type(device) is torch.float16)
+        # A head on stored features is too small to gain from half precision or shortcuts.
+        on_images = isinstance(inputs, Images)
+        self.half = precision.half_type(device, job.recipe.precision) if on_images else None
+        self.images_on_cpu = on_images and device.type == "cpu"
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.half is torch.float16)
         self.average = Average(network) if job.recipe.average else None
         self.class_weights = _class_weights(job).to(device)
         self.history: list[Epoch] = []
@@ -56,12 +73,12 @@ class Trainer:
         return done == self.recipe.epochs or bool(done and patience and done - self.best.epoch >= patience)
 
     def run(self) -> Iterator[int | Epoch]:
-        """Yields the number of images after each piece of a batch, and a record after each epoch."""
+        """Yields the number of images after each batch, and a record after each epoch."""
         while not self.finished:
             # Each epoch is seeded afresh, so a checkpoint needs no generator's state.
             seed = seed_of(self.job.seed, len(self.history))
-            torch.manual_seed(seed)
-            started, random = time.time(), np.random.default_rng(seed)
+            torch.manual_seed(seed + self.team.rank)
+            started, random = self.team.now(), np.random.default_rng(seed)
             trained = yield from self._train(random)
             yield self._validate(trained, random, started)
 
@@ -72,22 +89,32 @@ class Trainer:
         batches = parted(random.permutation(self.job.train), self.recipe.batch_size)
         for step, batch in enumerate(batches, start=len(self.history) * self.batches):
             factor = self.schedule.apply(step, losses)
-            for rows in parted(batch, self.piece):
-                totals += self._backward(rows, len(batch), random)
-                yield len(rows)
+            totals += self._accumulate(batch, draw(random, len(batch)))
             self._step(step)
-        loss, accuracy = (totals / len(self.job.train)).tolist()
+            yield len(batch)
+        loss, accuracy = (self.team.summed(totals) / len(self.job.train)).tolist()
         return {"train_loss": loss, "train_accuracy": accuracy, "lr": factor * (self.recipe.lr or 0)}
 
-    def _backward(self, rows: np.ndarray, batch_size: int, random: np.random.Generator) -> Tensor:
-        inputs, labels = self.inputs.batch(rows, random), upload(self.job.labels[rows], self.device)
-        with precision.mixed(self.device):
-            logits = self.network(inputs).float()
+    def _accumulate(self, batch: np.ndarray, draws: np.ndarray) -> Tensor:
+        """The gradients of the whole batch. Returns this rank's part of the summed loss and of the hits."""
+        share, weight = self.team.batch_share(len(batch))
+        pieces = parted(np.arange(len(batch))[share], self.piece)
+        # DDP averages over the ranks what ought to be added up.
+        scale, totals = weight * self.team.size / len(batch), []
+        for piece in pieces:
+            with accumulating(self.parallel, more_to_come=piece is not pieces[-1]):
+                totals.append(self._backward(batch[piece], draws[piece], scale))
+        return weight * sum(totals[1:], totals[0])
+
+    def _backward(self, rows: np.ndarray, draws: np.ndarray, scale: float) -> Tensor:
+        inputs, labels = self.inputs.batch(rows, draws), upload(self.job.labels[rows], self.device)
+        with precision.mixed(self.device, self.half), CpuShortcuts() if self.images_on_cpu else nullcontext():
+            logits = self.parallel(inputs).float()
         each = functional.cross_entropy(
             logits, labels, reduction="none", label_smoothing=self.recipe.label_smoothing
         )
         loss = (each * self.class_weights[labels]).sum()
-        self.scaler.scale(loss / batch_size).backward()
+        self.scaler.scale(loss * scale).backward()
         return torch.stack([loss.detach(), (logits.argmax(1) == labels).sum()])
 
     def _step(self, step: int) -> None:
@@ -103,9 +130,10 @@ class Trainer:
 
     def _validate(self, trained: dict[str, float], random: np.random.Generator, started: float) -> Epoch:
         judged = self.network
-        with precision.mixed(self.device):
+        with precision.mixed(self.device, self.half):
             if self.average:
                 judged = self.average.settled(self.inputs, random.permutation(self.job.train), self.piece)
+            self.team.align_statistics(judged)
             logits = self.logits(judged, self.job.validation)
         truth = self.job.labels[self.job.validation]
         loss = functional.cross_entropy(logits, torch.from_numpy(truth)).item()
@@ -114,7 +142,7 @@ class Trainer:
             raise Diverged(
                 f"diverged in epoch {len(self.history) + 1} at lr {self.recipe.lr:g}; try a lower lr"
             )
-        found, now = scores(truth, logits.argmax(1).numpy(), self.job.classes), time.time()
+        found, now = scores(truth, logits.argmax(1).numpy(), self.job.classes), self.team.now()
         epoch = Epoch(
             epoch=len(self.history) + 1,
             val_loss=loss,
@@ -131,11 +159,20 @@ class Trainer:
 
     @torch.no_grad()
     def logits(self, network: nn.Module, rows: np.ndarray) -> Tensor:
-        # On a CPU, small batches of images stay in the processor's cache.
-        small = self.device.type == "cpu" and isinstance(self.inputs, Images)
-        parts = parted(rows, min(self.piece, 16) if small else self.piece)
+        share, logits = self.team.share(len(rows)), torch.zeros(len(rows), self.job.classes)
         network.eval()
-        return torch.cat([network(self.inputs.batch(part)) for part in parts]).float().cpu()
+        if len(rows[share]):
+            # On a CPU, small batches of images stay in the processor's cache.
+            parts = parted(rows[share], min(self.piece, 8) if self.images_on_cpu else self.piece)
+            if self.images_on_cpu and len(rows[share]) >= WORTH_FOLDING:
+                network = self._folded(network)
+            logits[share] = torch.cat([network(self.inputs.batch(part)) for part in parts]).float().cpu()
+        return self.team.summed(logits)
+
+    def _folded(self, network: nn.Module) -> nn.Module:
+        assert self.recipe.image_size
+        with precision.mixed(self.device, None):
+            return fold_batch_norms(copy.deepcopy(network), self.recipe.image_size)
 
     def state_dict(self) -> dict[str, Any]:
         """Valid between epochs."""

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from orchestrator.cache import cached
 from orchestrator.errors import UserError
 from orchestrator.training import precision
-from orchestrator.training.features import features
+from orchestrator.training.features import Store, features
 from orchestrator.training.inputs import Images
 from orchestrator.training.job import Epoch, Job, Outcome, Predictions, Update
 from orchestrator.training.loop import Diverged, Trainer
 from orchestrator.training.model import Classifier, build, count_parameters
+from orchestrator.training.team import ALONE, Team
 
 UPDATE_SECONDS = 2.0
 CHECKPOINT_SECONDS = 60.0
@@ -27,46 +29,55 @@ CHECKPOINT_SHARE = 0.01
 
 
 def run_trial(
-    job: Job, device: torch.device, checkpoint_seconds: float = CHECKPOINT_SECONDS
+    job: Job,
+    device: torch.device,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    team: Team = ALONE,
+    store: Store = cached,
 ) -> Iterator[Update]:
     """The last update holds the outcome. Trouble with the machine is raised, since it is no fault of the trial."""
     try:
-        yield from _updates(job, device, checkpoint_seconds)
+        yield from _updates(job, device, checkpoint_seconds, team, store)
     except (OSError, MemoryError, UserError, torch.AcceleratorError):
         raise
     except Exception as error:
         yield Update(outcome=Outcome("failed", _cause(error), traceback.format_exc()))
 
 
-def start(job: Job, device: torch.device) -> tuple[Classifier, Trainer]:
+def start(
+    job: Job, device: torch.device, team: Team = ALONE, store: Store = cached
+) -> tuple[Classifier, Trainer]:
     recipe = job.recipe
     model = build(recipe, job.classes, job.weights, job.seed)
     if recipe.freeze:
-        inputs = features(model.backbone, recipe, job.pixels, job.weights_key, device)
-        trainer = Trainer(job, model.head, model.head, inputs, device)
+        inputs = features(model.backbone, recipe, job.pixels, job.weights_key, device, store)
+        trainer = Trainer(job, model.head, model.head, inputs, device, team)
     else:
         images = Images(job.pixels, recipe.augmentation, device, job.resident_bytes)
-        trainer = Trainer(job, model, model.head, images, device)
+        trainer = Trainer(job, model, model.head, images, device, team)
     if job.checkpoint:
         trainer.load_state_dict(torch.load(io.BytesIO(job.checkpoint), map_location="cpu", weights_only=True))
     return model, trainer
 
 
-def _updates(job: Job, device: torch.device, checkpoint_seconds: float) -> Iterator[Update]:
-    sent = saved = time.time()
-    model, trainer = start(job, device)
+def _updates(
+    job: Job, device: torch.device, checkpoint_seconds: float, team: Team, store: Store
+) -> Iterator[Update]:
+    sent = saved = team.now()
+    model, trainer = start(job, device, team, store)
     update = Update()
     for event in trainer.run():
-        now, wait = time.time(), False
+        now, wait = team.now(), False
         if isinstance(event, Epoch):
             update.epochs.append(event)
             if trainer.finished:
                 break
             # Save now if waiting for one more epoch would leave too much work at risk.
             if now - saved + event.seconds > checkpoint_seconds:
-                update.checkpoint, saved = _serialised(trainer), time.time()
+                update.checkpoint, saved = None if team.rank else _serialised(trainer), team.now()
                 checkpoint_seconds = max(checkpoint_seconds, (saved - now) / CHECKPOINT_SHARE)
-            wait = bool(update.checkpoint) or (job.judged_from is not None and event.epoch >= job.judged_from)
+                wait = True
+            wait = wait or (job.judged_from is not None and event.epoch >= job.judged_from)
         else:
             update.images += event
         if job.deadline and now > job.deadline:

@@ -3,13 +3,15 @@ import pytest
 import torch
 
 from orchestrator.study.recipe import AUGMENTATIONS, Augmentation
-from orchestrator.training.augment import augment
+from orchestrator.training.augment import augment, draw
 
 IMAGE = torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 
 def copies(image, count=200, **ranges):
-    return augment(image.expand(count, -1, -1, -1), Augmentation(**ranges), np.random.default_rng(0))
+    return augment(
+        image.expand(count, -1, -1, -1), Augmentation(**ranges), draw(np.random.default_rng(0), count)
+    )
 
 
 def spot_offsets(**ranges):
@@ -21,7 +23,7 @@ def spot_offsets(**ranges):
 
 
 def test_none_changes_nothing():
-    assert torch.equal(augment(IMAGE, AUGMENTATIONS["none"], np.random.default_rng(0)), IMAGE)
+    assert torch.equal(augment(IMAGE, AUGMENTATIONS["none"], draw(np.random.default_rng(0), 1)), IMAGE)
 
 
 @pytest.mark.parametrize(

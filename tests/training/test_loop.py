@@ -14,7 +14,7 @@ from orchestrator.training.trial import fitted_temperature, run_trial, start
 from tests.toys import CPU, finish, numbers, toy_job
 
 # No batch norm and no dropout, so the size of a piece changes nothing.
-PLAIN_NET = {"model": "test_convnext", "dropout": 0}
+PLAIN_NET = {"model": "test_convnext", "dropout": 0, "precision": "full"}
 
 
 def trained(job, device=CPU):
@@ -103,7 +103,7 @@ def test_balanced_classes_weigh_the_same(tmp_path):
 
 def test_the_saved_weights_and_the_test_scores_are_those_of_the_best_epoch(tmp_path, monkeypatch):
     monkeypatch.setattr(Epoch, "merit", lambda epoch, metric: (float(epoch.epoch == 2), 0))
-    job = toy_job(tmp_path, {"epochs": 4}, send_model_above=ANY_MERIT)
+    job = toy_job(tmp_path, {"epochs": 4, "precision": "full"}, send_model_above=ANY_MERIT)
     job = replace(job, test=job.validation)
     epochs, outcome = finish(job)
     model = build(job.recipe, 3).eval()
@@ -117,7 +117,7 @@ def test_the_saved_weights_and_the_test_scores_are_those_of_the_best_epoch(tmp_p
 @pytest.mark.parametrize("head", ["original", "batchnorm", "dense"])
 def test_a_head_on_cached_features_matches_one_trained_through_the_backbone(tmp_path, toy_weights, head):
     settings = {"init": "transfer", "freeze": True, "augment": "none", "head": head, "epochs": 3}
-    job = toy_job(tmp_path, settings, weights=toy_weights, weights_key="toy")
+    job = toy_job(tmp_path, settings | {"precision": "full"}, weights=toy_weights, weights_key="toy")
     _, cached = trained(job)
     model = build(job.recipe, 3, toy_weights, job.seed)
     before = {name: value.clone() for name, value in model.backbone.state_dict().items()}

@@ -94,15 +94,17 @@ def _users_functions(settings: Any) -> Iterator[str]:
 def _augment(leaf: np.ndarray, ranges: Augmentation) -> np.ndarray:
     """The draws, one above the other. Cached, so that only the first study of these images imports torch."""
 
-    def draw(path: Path) -> None:
+    def paint(path: Path) -> None:
         import torch
 
-        from orchestrator.training.augment import as_input, augment
+        from orchestrator.training.augment import as_input, augment, draw
 
         batch = augment(
-            as_input(torch.from_numpy(np.stack([leaf] * DRAWS))), ranges, np.random.default_rng(0)
+            as_input(torch.from_numpy(np.stack([leaf] * DRAWS))),
+            ranges,
+            draw(np.random.default_rng(0), DRAWS),
         )
         path.write_bytes(batch.permute(0, 2, 3, 1).mul(255).round().byte().numpy().tobytes())
 
-    entry = cached("pictures", key_of(leaf.tobytes().hex(), ranges.model_dump(), DRAWS) + ".rgb", draw)
+    entry = cached("pictures", key_of(leaf.tobytes().hex(), ranges.model_dump(), DRAWS) + ".rgb", paint)
     return np.fromfile(entry, np.uint8).reshape(-1, SIZE, 3)
