@@ -107,6 +107,11 @@ class _Judge(FIFOScheduler):
         for name in ("_stopped_trials", "_failed_trials", "_live_trials", "_trials_to_cache"):
             getattr(controller, name).difference_update(ended)
 
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """The newest, which has no worker yet. Given a freed one, an older trial drops the one that it is starting."""
+        pending = [trial for trial in tune_controller.get_trials() if trial.status == "PENDING"]
+        return pending[0 if self.dispatcher.stranded else -1] if pending else None
+
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         trial.config["job"].take()
         place, report = self.dispatcher.places[trial.trial_id], result["report"].take()

@@ -89,10 +89,16 @@ def placements(out):
     ],
 )
 def test_whole_shared_and_several_cards(two_cards, toy_images, tmp_path, resources, plan, cards):
-    study = toy_study(toy_images, repeats=4, resources=resources)
-    done = run(command(study, tmp_path, "--address", two_cards[0]))
-    assert done.returncode == 0, done.stderr
-    assert plan in done.stdout
+    arguments = command(
+        toy_study(toy_images, repeats=500, resources=resources), tmp_path, "--address", two_cards[0]
+    )
+    with (tmp_path / "said").open("w") as said, started(arguments, stdout=said) as sweep:
+        wait_for(
+            lambda: finished(tmp_path / "out") and len(placements(tmp_path / "out")) >= len(cards), sweep
+        )
+        sweep.terminate()
+        assert sweep.wait() == 130
+    assert plan in (tmp_path / "said").read_text()
     assert [found.replace("'", "") for found in placements(tmp_path / "out")] == cards
 
 

@@ -61,7 +61,7 @@ def finished(out):
 
 @contextlib.contextmanager
 def started(arguments, **options):
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, **options) as process:
+    with subprocess.Popen(arguments, **{"stdout": subprocess.DEVNULL} | options) as process:
         try:
             yield process
         finally:
