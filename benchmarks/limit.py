@@ -28,7 +28,8 @@ from orchestrator.training.job import Epoch, Job
 from orchestrator.training.trial import start
 
 SAMPLE_BATCHES = 8
-SAMPLE_VALIDATION = 128
+# Enough for a whole validation set, or what each validation costs once would be scaled up with it.
+SAMPLE_VALIDATION = 640
 TIMED_EPOCHS = 3
 
 
