@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+RAY_JOBS := .venv/tools/ray-jobs
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow test-hosts test-cluster lint install
 
 demo: $(INSTALLED)
 	$(BIN)/orchestrate sweep demo
@@ -11,7 +12,18 @@ test: lint
 	$(BIN)/pytest
 
 test-slow: $(INSTALLED)
+	tests/install-packages.sh chromium texlive-latex-base texlive-latex-recommended poppler-utils
 	$(BIN)/pytest -m slow
+
+# These two need root, for the test hosts' namespaces.
+test-hosts: $(INSTALLED)
+	tests/install-packages.sh iproute2 util-linux
+	$(BIN)/pytest -m cluster tests/cluster/test_three_hosts.py
+
+test-cluster: $(RAY_JOBS)/installed
+	tests/install-packages.sh iproute2 util-linux procps openssh-client openssh-server rsync
+	tests/cluster/install-validators.sh
+	$(BIN)/pytest -m cluster
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -25,4 +37,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Beside the environment, so that the other tests keep the lighter Ray that users get.
+$(RAY_JOBS)/installed: $(INSTALLED)
+	rm -rf $(RAY_JOBS)
+	mkdir -p $(RAY_JOBS)
+	$(BIN)/pip install --constraint constraints.txt --prefix $(RAY_JOBS) --no-warn-script-location 'ray[default]'
 	touch $@
