@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import data, model, results, sweep, ui
+from orchestrator.cli import data, launch, model, results, sweep, ui
 from orchestrator.errors import UserError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (
     sweep.sweep,
+    launch.launch,
     data.init,
     data.audit,
     ui.ui,

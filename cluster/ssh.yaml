@@ -1,0 +1,42 @@
+# Your own machines, over SSH:  orchestrate launch ssh.yaml STUDY
+#
+# Copy this file and replace each FILL_IN:
+#   head_ip          the machine that runs the sweep and trains too, by its address on the workers' network.
+#   worker_ips       the others, as the head reaches them; [] for none.
+#   ssh_user         an account on all of them.
+#   ssh_private_key  a key without a passphrase that logs in to all of them. Ray copies it to the head,
+#                    so make one for this purpose.
+#
+# Each machine needs Linux, rsync, the same Python 3.11 or newer with venv, and a package index for pip.
+# Starting and stopping the cluster ends any other Ray processes of that account.
+
+cluster_name: orchestrate-ssh
+
+provider:
+  type: local
+  head_ip: FILL_IN
+  worker_ips: [FILL_IN, FILL_IN]
+  # external_head_ip: the head's address from here, if that is not head_ip
+
+auth:
+  ssh_user: FILL_IN
+  ssh_private_key: FILL_IN
+
+# These run before launch installs into ~/.orchestrate/venv, which it otherwise makes with python3.
+# For example:  - test -d ~/.orchestrate/venv || python3.12 -m venv ~/.orchestrate/venv
+setup_commands: []
+
+# Add --num-cpus=0 --num-gpus=0 to keep trials off the head.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n "$(ulimit -Hn)";
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+    --dashboard-host=127.0.0.1 --node-ip-address="$RAY_HEAD_IP"
+
+# A worker goes by the address at which the head reached it. Ray would take that of its route to the internet.
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n "$(ulimit -Hn)";
+    ray start --address="$RAY_HEAD_IP:6379" --node-ip-address="$(echo "$SSH_CONNECTION" | cut -d' ' -f3)"

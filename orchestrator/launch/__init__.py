@@ -1,0 +1,1 @@
+"""From a cluster file to a running study, and its results back."""
