@@ -30,6 +30,11 @@ x-worker: &worker
   volumes: ["cache:/cache"]
   depends_on:
     head: {condition: service_healthy}
+  healthcheck:
+    # Ray writes it once the node has joined, and a sweep needs a worker to size its trials by.
+    test: [CMD, test, -s, /tmp/ray/ray_current_cluster]
+    interval: 5s
+    start_period: 120s
 
 services:
   postgres:

@@ -51,7 +51,9 @@ def test_composes_head_and_worker_run_a_study_and_want_the_token(host):
     host.start(*traced(*head["command"]), env=inside)
     check = head["healthcheck"]["test"][1:]
     wait_for(lambda: host.run(*check, env=inside, check=False).returncode == 0, "the head")
+    host.path("/tmp/ray/ray_current_cluster").unlink()  # The worker's container has a /tmp of its own.
     host.start(*worker["command"], env=environment_of(worker))
+    wait_for(lambda: host.run(*worker["healthcheck"]["test"][1:], check=False).returncode == 0, "the worker")
     host.run("orchestrate", "sweep", "my study.yaml", "--address", "auto", "--out", "out", env=inside)
     assert_complete_and_nobody_contacted(host)
     assert "Usage reporting is disabled" in next(host.path("/tmp/ray").rglob("dashboard.log")).read_text()
