@@ -1,7 +1,7 @@
 """The Ray commands of the Compose file and the Slurm script, run on a test host without Docker or Slurm."""
 
 import re
-import subprocess
+import sys
 
 import pandas as pd
 import psutil
@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.study.writer import as_yaml
 from tests.cluster.deployment import CHECKOUT, environment_of, services, tool
-from tests.cluster.hosts import Network, wait_for
+from tests.cluster.hosts import HOME, Network, wait_for
 from tests.toys import toy_study, write_images
 
 pytestmark = pytest.mark.cluster
@@ -18,6 +18,14 @@ SRUN = """#!/bin/bash
 while [[ $1 == --* ]]; do shift; done
 exec "$@"
 """
+# Ray's switch for loopback only also forbids a second node, which this lifts.
+RAY = f"""#!{sys.executable}
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda address=None: "127.0.0.1"
+main()
+"""
 
 
 @pytest.fixture
@@ -25,7 +33,12 @@ def host(tmp_path):
     with Network(tmp_path / "hosts") as network:
         host = network.add("node")
         (host.disk / "etc/hosts").write_text("127.0.0.1 localhost node head\n")
-        host.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's switch for loopback only.
+        host.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        host.environment["PATH"] = f"{HOME}/bin:{host.environment['PATH']}"
+        (host.home / "bin").mkdir()
+        for name, script in {"ray": RAY, "srun": SRUN}.items():
+            (host.home / "bin" / name).write_text(script)
+            (host.home / "bin" / name).chmod(0o755)
         write_images(host.home / "my images")
         (host.home / "my study.yaml").write_text(as_yaml(toy_study("my images", repeats=2)))
         yield host
@@ -51,7 +64,8 @@ def test_composes_head_and_worker_run_a_study_and_want_the_token(host):
     host.start(*traced(*head["command"]), env=inside)
     check = head["healthcheck"]["test"][1:]
     wait_for(lambda: host.run(*check, env=inside, check=False).returncode == 0, "the head")
-    host.path("/tmp/ray/ray_current_cluster").unlink()  # The worker's container has a /tmp of its own.
+    wait_for((started := host.path("/tmp/ray/ray_current_cluster")).exists, "the head's own node")
+    started.unlink()  # The worker's container has a /tmp of its own.
     host.start(*worker["command"], env=environment_of(worker))
     wait_for(lambda: host.run(*worker["healthcheck"]["test"][1:], check=False).returncode == 0, "the worker")
     host.run("orchestrate", "sweep", "my study.yaml", "--address", "auto", "--out", "out", env=inside)
@@ -61,22 +75,24 @@ def test_composes_head_and_worker_run_a_study_and_want_the_token(host):
 
 
 def test_the_slurm_script_stops_at_its_signal_and_leaves_the_folder_to_the_next_job(host):
-    (host.home / "srun").write_text(SRUN)
-    (host.home / "srun").chmod(0o755)
     job = {
         "SLURM_JOB_ID": "7",
         "SLURM_JOB_NUM_NODES": "2",
         "SLURM_CPUS_PER_TASK": "1",
         "SLURMD_NODENAME": "node",
+        "SLURM_MEM_PER_NODE": "8000",
     }
-    job |= {"SLURM_MEM_PER_NODE": "8000", "PATH": f"/home/user:{host.environment['PATH']}"}
     script = [CHECKOUT / "cluster/slurm.sh", "my study.yaml", "--out", "out"]
 
     def named(word):
         return [process for process in host.processes() if word in process.name()]
 
-    first = host.start(*script, "--set", "train.epochs=100000", env=job, stdout=subprocess.DEVNULL)
-    wait_for(lambda: (host.home / "out/study.yaml").exists() and len(named("raylet")) == 2, "both nodes")
+    def training():
+        return (host.home / "out/mlflow.db").exists() and len(named("raylet")) == 2
+
+    first = host.start(*script, "--set", "train.epochs=100000", env=job)
+    wait_for(lambda: training() or first.poll() is not None, "both nodes")
+    assert first.poll() is None
     (batch,) = psutil.Process(first.pid).children()
     batch.terminate()
     assert first.wait(60) == 130
