@@ -132,8 +132,8 @@ def test_pruning_failure_and_a_death_end_all_ranks(two_cards, toy_images, tmp_pa
 
 def test_a_cluster_without_nodes_shows_its_demand_and_features_travel_once(toy_images, toy_weights, tmp_path):
     train = {"init": "transfer", "weights": toy_weights, "freeze": True, "views": 2, "epochs": 300}
-    environment = os.environ | {"ORCHESTRATE_CACHE": str(tmp_path / "cache")}
     with ray_cluster() as (address, add, _):
+        environment = os.environ | {"ORCHESTRATE_CACHE": str(tmp_path / "cache")}
         arguments = command(toy_study(toy_images, train, repeats=200), tmp_path, "--address", address)
         with started(arguments, env=environment) as sweep:
             assert "demand 1.0" in run([sys.executable, "-c", DEMAND, address]).stdout
