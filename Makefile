@@ -3,7 +3,10 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 RAY_JOBS := .venv/tools/ray-jobs
 
-.PHONY: demo test test-slow test-hosts test-cluster lint install
+KILLS ?= 30
+SEED ?= 0
+
+.PHONY: demo test test-slow test-kills test-hosts test-cluster lint install
 
 demo: $(INSTALLED)
 	$(BIN)/orchestrate sweep demo
@@ -12,8 +15,11 @@ test: lint
 	$(BIN)/pytest
 
 test-slow: $(INSTALLED)
-	tests/install-packages.sh chromium texlive-latex-base texlive-latex-recommended poppler-utils
-	$(BIN)/pytest -m slow
+	tests/install-packages.sh chromium texlive-latex-base texlive-latex-recommended poppler-utils strace util-linux
+	$(BIN)/pytest -m slow --ignore tests/sweeps/test_campaign.py
+
+test-kills: $(INSTALLED)
+	KILLS=$(KILLS) SEED=$(SEED) $(BIN)/pytest -m slow -s tests/sweeps/test_campaign.py
 
 # These two need root, for the test hosts' namespaces.
 test-hosts: $(INSTALLED)

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from orchestrator.results.outputs import Results
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Torch's threads would spin while they wait for each other. On a shared machine that makes training ten times slower.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 __all__ = ["UserError", "load_model", "sweep"]
 

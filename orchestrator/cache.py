@@ -1,12 +1,13 @@
 """Files that are slow to make and safe to lose, shared by every study and process of one user.
 
-An entry is a file or a folder at `<cache>/<kind>/<name>`. Its lock, its seal and its unfinished builds are
-in `<cache>/<kind>/.meta`. A process lists the entries that it was given in a lease, which it keeps locked for
-as long as it lives, and no entry on a live lease is evicted.
+An entry is a file or a folder at `<cache>/<kind>/<name>`. Its lock, its seal, the note of its last check and
+its unfinished builds are in `<cache>/<kind>/.meta`. A process lists the entries that it was given in a lease,
+which it keeps locked for as long as it lives, and no entry on a live lease is evicted.
 """
 
 import errno
 import json
+import logging
 import os
 import shutil
 import time
@@ -24,11 +25,15 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from orchestrator.errors import UserError
+from orchestrator.files import remove
 
+log = logging.getLogger(__name__)
 DEFAULT_LIMIT_GB = 50
 SPARE_BYTES = 16 * 2**20
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 REMEDY = "Free some space, or set ORCHESTRATE_CACHE to a folder on another disk."
+TRUSTED_SECONDS = 24 * 3600
+CLOCK_TICK_SECONDS = 1
 
 Build = Callable[[Path], None]
 
@@ -124,39 +129,59 @@ def _leased(root: Path) -> set[Path]:
 
 
 def _make(entry: Path, build: Build, size: int) -> None:
+    if entry.exists() and _recorded_seal(entry):
+        log.warning("%s is damaged, and is made again.", entry)
     _evict(entry)
     _make_room(size)
     scratch = _meta(entry, "building")
-    _remove(scratch)
+    remove(scratch)
     scratch.mkdir()
     try:
         made = scratch / entry.name
         build(made)
-        _settle(made)
-        _meta(entry, "seal").write_text(json.dumps(_seal(made)))
+        _meta(entry, "seal").touch()  # Eviction finds an entry by its seal, even if that is never filled in.
         made.rename(entry)
+        stamp = _stamp(entry)
+        _meta(entry, "seal").write_text(json.dumps(_seal(entry)))
+        _note_check(entry, stamp)
     finally:
-        _remove(scratch)
-
-
-def _settle(entry: Path) -> None:
-    """Date its files back, so that even a write within the same clock tick breaks the seal."""
-    earlier = time.time() - 60
-    for file in _files_of(entry):
-        os.utime(file, (earlier, earlier))
+        remove(scratch)
 
 
 def _seal(entry: Path) -> list[int]:
-    """The size, and a checksum that any write changes: of times and sizes, and of samples of a file."""
-    stats = [os.stat(file) for file in _files_of(entry)]  # noqa: PTH116 - Paths double the time
-    size = sum(stat.st_size for stat in stats)
-    checksum = zlib.crc32(str([(stat.st_size, stat.st_mtime_ns) for stat in stats]).encode())
-    if entry.is_file():
-        with entry.open("rb", buffering=0) as file:
-            for step in range(17):
-                file.seek(max(size - 4096, 0) * step // 16)
-                checksum = zlib.crc32(file.read(4096), checksum)
+    """The size, and a checksum of every name and every byte."""
+    size = checksum = 0
+    for name in _files_of(entry):
+        checksum = zlib.crc32(os.fsencode(name.removeprefix(str(entry))), checksum)
+        with open(name, "rb", buffering=0) as file:  # noqa: PTH123 - Paths double the time
+            while block := file.read(2**18):
+                size, checksum = size + len(block), zlib.crc32(block, checksum)
     return [size, checksum]
+
+
+def _stamp(entry: Path) -> list[int]:
+    """The time of the last change, and a checksum that any write alters, even one that puts the date back."""
+    states = [(stat.st_ctime_ns, stat.st_size) for stat in map(os.stat, _files_of(entry))]
+    return [max(states, default=(0, 0))[0], zlib.crc32(str(states).encode())]
+
+
+def _note_check(entry: Path, stamp: list[int]) -> None:
+    # A write within the same tick of the file system's clock would leave the stamp as it is.
+    if time.time() - stamp[0] / 1e9 > CLOCK_TICK_SECONDS:
+        with suppress(OSError):
+            _meta(entry, "checked").write_text(json.dumps(stamp))
+
+
+def _checked_lately(entry: Path, stamp: list[int]) -> bool:
+    """A failing disk and a power cut leave the stamp as it is, so a check lasts for a day or until a reboot."""
+    note = _meta(entry, "checked")
+    try:
+        age = time.time() - note.stat().st_mtime
+        return (
+            age < min(TRUSTED_SECONDS, time.monotonic()) and note.read_bytes() == json.dumps(stamp).encode()
+        )
+    except OSError:
+        return False
 
 
 def _files_of(entry: Path) -> list[str]:
@@ -175,7 +200,13 @@ def _recorded_seal(entry: Path) -> list[int] | None:
 
 def _intact(entry: Path) -> bool:
     try:
-        return entry.exists() and _recorded_seal(entry) == _seal(entry)
+        if not (entry.exists() and (seal := _recorded_seal(entry))):
+            return False
+        if not _checked_lately(entry, stamp := _stamp(entry)):
+            if seal != _seal(entry):
+                return False
+            _note_check(entry, stamp)
+        return True
     except OSError:
         return False
 
@@ -224,19 +255,12 @@ def _drop_dead_builds(root: Path) -> None:
     for scratch in root.glob("*/.meta/*.building"):
         with _locked(scratch.with_suffix(".lock"), wait=False) as dead:
             if dead:
-                _remove(scratch)
+                remove(scratch)
 
 
 def _evict(entry: Path) -> None:
-    _remove(entry)
-    _remove(_meta(entry, "seal"))
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    for path in (_meta(entry, "checked"), entry, _meta(entry, "seal")):
+        remove(path)
 
 
 def _meta(entry: Path, role: str) -> Path:

@@ -1,36 +1,55 @@
 """Writes that a crash or a full disk cannot leave half done."""
 
+import glob
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+# Python acts on Ctrl-C only between calls, so no single call may wait for gigabytes to reach a slow disk.
+SYNC_BYTES = 128 * 2**20
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path for a file or a folder, which takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in path.parent.glob(f".part-*-{path.name}"):
-        if not _is_running(leftover.name.split("-")[1]):
-            remove(leftover)
-    scratch = path.with_name(f".part-{os.getpid()}-{path.name}")
+    _remove_dead(path.parent.glob(f".part-*-{glob.escape(path.name)}"))
+    scratch, old = (path.with_name(f".part-{os.getpid()}-{role}{path.name}") for role in ("", "old-"))
     remove(scratch)
     try:
         yield scratch
-        if scratch.is_dir():
-            remove(path)
+        if scratch.is_dir() and os.path.lexists(path):
+            remove(old)
+            path.rename(old)  # Removing it in place could be cut short, and leave half a folder.
         scratch.replace(path)
     finally:
         remove(scratch)
+        remove(old)
 
 
 def write_durably(path: Path, *chunks: bytes) -> None:
     """For what cannot be rebuilt: the bytes are on the disk before the file has its name."""
     with replacing(path) as scratch, scratch.open("wb") as file:
-        file.writelines(chunks)
+        for chunk in map(memoryview, chunks):
+            for start in range(0, len(chunk), SYNC_BYTES):
+                if start:
+                    os.fsync(file.fileno())
+                file.write(chunk[start : start + SYNC_BYTES])
         file.flush()
         os.fsync(file.fileno())
+    sync_names(path.parent)
+
+
+def sync_names(folder: Path) -> None:
+    """Make the folder's renames outlast a power cut, on the file systems that offer it."""
+    with suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
 def remove(path: Path) -> None:
@@ -40,7 +59,15 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _is_running(pid: str) -> bool:
+def remove_leftovers(folder: Path) -> None:
+    """Of the writes under `folder` whose process was killed."""
+    _remove_dead(folder.rglob(".part-*-*"))
+
+
+def _remove_dead(scratches: Iterable[Path]) -> None:
     import psutil
 
-    return pid.isdigit() and psutil.pid_exists(int(pid))
+    for scratch in list(scratches):
+        pid = scratch.name.split("-")[1]
+        if pid.isdigit() and not psutil.pid_exists(int(pid)):
+            remove(scratch)

@@ -1,17 +1,23 @@
 """Taking charge of an output folder."""
 
 import errno
+import os
+import shutil
 import sqlite3
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from orchestrator.errors import UserError
+from orchestrator.files import remove_leftovers
 from orchestrator.ledger.store import FILE, Ledger, open_ledger
 
 LOCK = ".lock"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+NEARLY_FULL_BYTES = 2**20
 
 
 @contextmanager
@@ -31,28 +37,42 @@ def claimed(out: Path, source: Path) -> Iterator[Ledger]:
     except Timeout:
         raise UserError(f"Another sweep is running in {out}. Wait for it, or pass another --out.") from None
     except OSError as error:
+        if error.errno in NO_ROOM:
+            raise _full(out) from None
         raise UserError(f"Cannot write to {out}: {error.strerror}. Pass another --out.") from None
-    with lock, _full_disk_explained(out), open_ledger(out, create=True) as ledger:
+    with lock, _disk_errors_explained(out), open_ledger(out, create=True) as ledger:
+        remove_leftovers(out)
         yield ledger
 
 
 @contextmanager
-def _full_disk_explained(out: Path) -> Iterator[None]:
+def _disk_errors_explained(out: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, sqlite3.OperationalError) as error:
-        if is_full_disk(error):
-            raise UserError(
-                f"The disk under {out} is full. No finished trial is lost: make room, then run the same command."
-            ) from error
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            raise _full(_full_folder(out) or out) from error
         raise
+    except sqlite3.OperationalError as error:
+        # SQLite also reports a full disk as an I/O error, or as a journal that it cannot open.
+        if error.sqlite_errorcode == sqlite3.SQLITE_FULL or _full_folder(out) == out:
+            raise _full(out) from error
+        raise UserError(
+            f"Cannot write to {out / FILE} ({error}). No finished trial is lost: "
+            "check the disk and its quota, then run the same command."
+        ) from error
 
 
-def is_full_disk(error: BaseException) -> bool:
-    if isinstance(error, sqlite3.OperationalError):
-        return error.sqlite_errorcode & 0xFF in (
-            sqlite3.SQLITE_FULL,
-            sqlite3.SQLITE_IOERR,
-            sqlite3.SQLITE_CANTOPEN,
-        )
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+def _full_folder(out: Path) -> Path | None:
+    """A failed write names no file, and a sweep writes to the temporary folders too."""
+    for folder in map(Path, (out, os.environ.get("RAY_TMPDIR", "/tmp"), tempfile.tempdir or "/tmp")):
+        with suppress(OSError):
+            if shutil.disk_usage(folder).free < NEARLY_FULL_BYTES:
+                return folder
+    return None
+
+
+def _full(folder: Path) -> UserError:
+    return UserError(
+        f"The disk under {folder} is full. No finished trial is lost: make room, then run the same command."
+    )

@@ -95,7 +95,7 @@ def _train(plan: Plan, planner: Planner, ledger: Ledger, supplies: Supplies, mir
     with view.shown(), _ray_for(plan) as scratch:
         from orchestrator.scheduling.tuning import run_trials
 
-        with _sigterm_interrupts():  # Ray has just installed a handler of its own.
+        with _sigterm_interrupts():  # Joining a cluster installs a handler of Ray's own.
             run_trials(referee, plan.capacity, scratch, view.tick, bool(plan.address))
 
 
@@ -113,6 +113,7 @@ def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> "Results":
     from orchestrator.results.outputs import write_outputs
 
     mirror.finish()
+    patience: float = MLFLOW_GRACE_SECONDS
     try:
         study = ledger.read()
         results = write_outputs(ledger, study)
@@ -120,8 +121,9 @@ def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> "Results":
         if not in_haste:
             write_report(ledger, study, trust_code=True)
             mirror.attach_files()
+            patience = float("inf")
     finally:
-        caught_up = mirror.wait(MLFLOW_GRACE_SECONDS if in_haste else float("inf"))
+        caught_up = mirror.wait(patience)
     if not caught_up:
         say(f"MLflow is behind ({mirror.error}; see {LOG}). The same command brings it up to date.")
     return results

@@ -30,6 +30,7 @@ class Checkpoints:
         if zlib.crc32(state, epochs) == checksum and 0 < epochs <= len(trial.epochs):
             return epochs, state
         log.warning("The checkpoint of trial %s is damaged, so the trial starts again.", trial.id)
+        self.discard(trial)
         return 0, None
 
     def keep_only(self, trials: list[Trial]) -> None:

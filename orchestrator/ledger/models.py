@@ -1,5 +1,6 @@
 """Saved models on disk: `models/<trial>/` for each arm, and `model/` for the winner."""
 
+import filecmp
 import json
 import shutil
 from dataclasses import asdict, dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import UserError
-from orchestrator.files import replacing, write_durably
+from orchestrator.files import remove, replacing, sync_names, write_durably
 from orchestrator.ledger.records import Trial
 
 FORMAT_VERSION = 1
@@ -45,6 +46,15 @@ def write_model(folder: Path, card: ModelCard, weights: bytes) -> None:
             write_durably(scratch / CODE, Path(code).read_bytes())
             content["recipe"]["preprocess"] = f"{CODE}:{function}"
         write_durably(scratch / CARD, json.dumps(content, indent=2).encode())
+    sync_names(folder.parent)
+
+
+def drop_stray_models(study_folder: Path, trials: list[Trial]) -> None:
+    """Those that the ledger does not list, which a crash between the two writes leaves."""
+    listed = {model_folder(study_folder, trial) for trial in trials if trial.has_model}
+    for folder in set(study_folder.glob("models/*")) - listed:
+        if folder.name.isdigit():
+            remove(folder)
 
 
 def read_card(folder: Path) -> ModelCard:
@@ -62,11 +72,11 @@ def read_card(folder: Path) -> ModelCard:
 
 def copy_model(source: Path, target: Path) -> None:
     """A real copy, so that nothing done to the winner's folder can harm the arm's own."""
-    files = [source / WEIGHTS, target / WEIGHTS]
-    if (
-        all(file.exists() for file in files)
-        and len({(f.stat().st_size, f.stat().st_mtime_ns) for f in files}) == 1
-    ):
+    names = [file.name for file in source.iterdir() if file.is_file()]
+    filecmp.clear_cache()
+    if filecmp.cmpfiles(source, target, names, shallow=False)[0] == names:
         return
     with replacing(target) as scratch:
-        shutil.copytree(source, scratch)
+        scratch.mkdir()
+        for name in names:  # `copytree` would hide a full disk inside an error of its own.
+            shutil.copy2(source / name, scratch / name)

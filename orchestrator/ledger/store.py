@@ -143,6 +143,10 @@ def read_study(folder: Path) -> StudyRecord:
 def _check_version(db: sqlite3.Connection, file: Path) -> None:
     try:
         (version,) = db.execute("PRAGMA user_version").fetchone()
+    except sqlite3.OperationalError as error:  # The file is sound, but cannot be reached or rolled back.
+        raise UserError(
+            f"{file} cannot be opened ({error}). Check that its disk has room and can be written to."
+        ) from None
     except sqlite3.DatabaseError as error:
         raise UserError(
             f"{file} cannot be read ({error}). Restore it from a copy, or use another --out."

@@ -18,6 +18,11 @@ PAUSE_SECONDS = 2
 RETRY_SECONDS = 10
 SUMMARY_SECONDS = 60
 STALL_SECONDS = 30
+WARNING_SECONDS = 600
+
+
+class _GivenUp(BaseException):
+    """Ends a thread that nobody waits for any more, before a later sweep in this process starts another."""
 
 
 class Mirror:
@@ -26,7 +31,7 @@ class Mirror:
         self.error: str | None = "it did not answer in time"
         self._changed: dict[int, Trial] = {}
         self._closing, self._awaited = threading.Event(), threading.Event()
-        self._attaching = False
+        self._attaching = self._given_up = False
         self._last_beat = time.monotonic()
         self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
         self._thread.start()
@@ -45,27 +50,39 @@ class Mirror:
 
     def wait(self, most_seconds: float = float("inf")) -> bool:
         """Whether MLflow has caught up. Waits only for as long as it is making progress."""
-        self._beat()
+        self._last_beat = time.monotonic()
         self._awaited.set()
         give_up = time.monotonic() + most_seconds
-        while self._thread.is_alive() and time.monotonic() < min(give_up, self._last_beat + STALL_SECONDS):
-            self._thread.join(0.05)
+        try:
+            while self._thread.is_alive() and time.monotonic() < min(
+                give_up, self._last_beat + STALL_SECONDS
+            ):
+                self._thread.join(0.05)
+        finally:
+            self._given_up = True
         return self.error is None
 
     def _beat(self) -> None:
+        if self._given_up:
+            raise _GivenUp
         self._last_beat = time.monotonic()
 
     def _work(self) -> None:
         from orchestrator.results.tracking import Tracker
 
+        warning_due = 0.0
         while True:
             last_try = self._closing.is_set()
             try:
                 self._follow(Tracker(self.study, self._beat))
                 self.error = None
                 return
+            except _GivenUp:
+                return
             except Exception as error:  # Whatever the cause, the ledger has everything for the next try.
-                log.warning("MLflow is behind: %s", error)
+                if last_try or time.monotonic() > warning_due:
+                    log.warning("MLflow is behind: %s", error)
+                    warning_due = time.monotonic() + WARNING_SECONDS
                 self.error = type(error).__name__
                 if last_try:
                     return
@@ -87,6 +104,8 @@ class Mirror:
             self._closing.wait(PAUSE_SECONDS)
         study = read_study(self.study.folder)
         tracker.sync_study(study, live=False)
+        if tracker.served:
+            tracker.find_runs()
         self._awaited.wait()
         if self._attaching:
             attach(tracker, study)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Metric, Param, Run, RunTag
 
 from orchestrator.files import replacing
 from orchestrator.hashing import key_of
@@ -56,10 +56,10 @@ class Tracker:
                 MlflowClient(_sqlite_uri(scratch)).search_experiments()
         self.client = MlflowClient(tracking_uri(study.folder))
         # A server keeps artifacts itself. With a bare database they would land in the working folder.
-        served = tracking_uri(study.folder).startswith(("http", "databricks"))
-        self.experiment = self._experiment(None if served else (study.folder / "mlartifacts").as_uri())
+        self.served = tracking_uri(study.folder).startswith(("http", "databricks"))
+        self.experiment = self._experiment(None if self.served else (study.folder / "mlartifacts").as_uri())
         self.runs: dict[str, tuple[str, dict[str, str]]] = {}
-        self._find_runs()
+        self.find_runs()
 
     def sync_study(self, study: StudyRecord, live: bool) -> None:
         """`live` says whether a sweep is still at work on the unfinished trials."""
@@ -112,6 +112,18 @@ class Tracker:
         self._write(
             key, run, tags, metrics, trial.recipe | {"seed": trial.seed}, RUN_STATUS[status], trial.ended
         )
+
+    def find_runs(self) -> None:
+        """A request to create a run that is sent again, its answer having been lost, makes a twin. That goes."""
+        found: dict[str, Run] = {}
+        for run in sorted(self._stored_runs(), key=lambda run: len(run.data.tags), reverse=True):
+            if found.setdefault(run.data.tags["orchestrate.key"], run) is not run:
+                self.client.set_terminated(run.info.run_id, "KILLED")
+                self.client.delete_run(run.info.run_id)
+        self.runs = {key: (run.info.run_id, dict(run.data.tags)) for key, run in found.items()}
+        for key, run in found.items():
+            if run.data.tags.get("orchestrate.status", run.info.status) != run.info.status:
+                self.runs[key][1]["orchestrate.status"] = "cut short"
 
     def has_ended(self, trial: Trial) -> bool:
         _, tags = self.runs.get(f"trial {trial.id}", ("", {}))
@@ -192,12 +204,10 @@ class Tracker:
             found.experiment_id if found else self.client.create_experiment(self.study.name, artifacts)
         )
 
-    def _find_runs(self) -> None:
+    def _stored_runs(self) -> Iterator[Run]:
         query, token = f"tags.`orchestrate.study` = '{self.study.id}'", None
         while True:
-            page = self.client.search_runs([self.experiment], query, page_token=token)
-            for run in page:
-                self.runs[run.data.tags["orchestrate.key"]] = (run.info.run_id, dict(run.data.tags))
+            yield from (page := self.client.search_runs([self.experiment], query, page_token=token))
             self.beat()
             if not (token := page.token):
                 return

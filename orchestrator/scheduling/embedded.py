@@ -2,10 +2,9 @@
 
 import os
 import secrets
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +18,15 @@ import psutil
 import ray
 
 from orchestrator.errors import UserError
+from orchestrator.scheduling.janitor import janitor
+
+SWITCHES = {
+    # Each log would otherwise grow to 3 GB, fed by pages of statistics every minute.
+    "RAY_ROTATION_MAX_BYTES": str(2 * 2**20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
+    "RAY_event_stats_print_interval_ms": "-1",
+    "RAY_process_group_cleanup_enabled": "0",  # Workers stay in the janitor's group.
+}
 
 
 def usable_cpus_and_memory() -> tuple[int, int]:
@@ -41,29 +49,50 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     # Ray's sockets live here, and a socket's path may have 107 bytes at most.
-    scratch = Path(tempfile.mkdtemp(prefix="ray", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
-    # A token for this instance alone. Left to itself, Ray would write one into the home folder, and say so.
+    with janitor(Path(os.environ.get("RAY_TMPDIR", "/tmp"))) as (scratch, group), _private_settings():
+        try:
+            _start(cpus, gpus, scratch, group)
+            yield scratch
+        finally:
+            ray.shutdown()
+
+
+def require_alive() -> None:
+    """Without one of its processes, an embedded Ray would leave every trial waiting for ever."""
+    for name, _ in ray._private.worker._global_node.dead_processes():
+        raise UserError(
+            f"Ray's {name} has ended, perhaps for lack of memory. No finished trial is lost: run the same command."
+        )
+
+
+@contextmanager
+def _private_settings() -> Iterator[None]:
+    """With a token for this instance alone. Left to itself, Ray would write one into the home folder, and say so."""
     tokens = ray._raylet.AuthenticationTokenLoader.instance()
-    private_token = mock.patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32))
     try:
-        private_token.start()
-        tokens.reset_cache()
-        # The API server probes cloud metadata addresses even with the dashboard and usage statistics off.
-        # The autoscaler and the log forwarder would only cost time.
-        unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
-        with mock.patch.multiple("ray._private.node.Node", **unwanted):
-            ray.init(
-                address="local",
-                num_cpus=cpus,
-                num_gpus=gpus,
-                include_dashboard=False,
-                log_to_driver=False,
-                configure_logging=False,
-                _temp_dir=str(scratch),
-            )
-        yield scratch
+        with mock.patch.dict(os.environ, SWITCHES, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+            tokens.reset_cache()
+            yield
     finally:
-        ray.shutdown()
-        private_token.stop()
         tokens.reset_cache()
-        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _start(cpus: int, gpus: int, scratch: Path, group: int) -> None:
+    services = ray._private.services
+    # The API server probes cloud metadata addresses even with the dashboard and usage statistics off.
+    # The autoscaler and the log forwarder would only cost time.
+    unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
+    with (
+        mock.patch.multiple("ray._private.node.Node", **unwanted),
+        mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=group)),
+        mock.patch("ray._private.utils.set_sigterm_handler"),  # SIGTERM is the caller's to handle.
+    ):
+        ray.init(
+            address="local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            include_dashboard=False,
+            log_to_driver=False,
+            configure_logging=False,
+            _temp_dir=str(scratch),
+        )

@@ -1,25 +1,27 @@
 """A trial's life from the driver's side. Its outcome is decided here, and nowhere else."""
 
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from orchestrator.errors import UserError
 from orchestrator.files import remove
 from orchestrator.ledger.checkpoints import Checkpoints
-from orchestrator.ledger.models import ModelCard, model_folder, write_model
+from orchestrator.ledger.models import ModelCard, drop_stray_models, model_folder, write_model
 from orchestrator.ledger.records import Trial
 from orchestrator.ledger.store import Ledger
 from orchestrator.scheduling.jobs import Supplies
 from orchestrator.scheduling.planner import Lane, Planner
 from orchestrator.scheduling.search import first_judged_epoch
-from orchestrator.training.job import ANY_MERIT, Job, Merit, Outcome, Update
+from orchestrator.training.job import ANY_MERIT, CHECKPOINT_SECONDS, Job, Merit, Outcome, Update
 from orchestrator.training.metrics import scores
 
 log = logging.getLogger(__name__)
 MOST_DEATHS = 5
-"""In a row without an epoch between them. Past that it is the trial that kills its workers."""
+"""In a row without a checkpoint between them. Past that it is the trial that kills its workers."""
 
 Listener = Callable[[Trial, Update], None]
 
@@ -31,8 +33,12 @@ class Referee:
         self.planner, self.ledger, self.supplies, self.listeners = planner, ledger, supplies, listeners
         self.study, self.checkpoints = planner.study, Checkpoints(ledger.folder)
         self.deaths: Counter[int] = Counter()
-        self.heard = False
+        self.heard, self.checkpoint_seconds = False, _checkpoint_seconds()
+        # A crash may have come between a trial's end and the tidying that follows it.
         self.checkpoints.keep_only(list(planner.waiting))
+        for lane in planner.lanes.values():
+            self._drop_spare_models(lane)
+        drop_stray_models(ledger.folder, ledger.trials())
 
     def start(self) -> tuple[Trial, Job] | None:
         if not (trial := self.planner.next_trial()):
@@ -50,6 +56,7 @@ class Referee:
             lane.ready.network_at(trial.point),
             trial,
             checkpoint=checkpoint,
+            checkpoint_seconds=self.checkpoint_seconds,
             send_model_above=self._model_bar(lane, trial),
             judged_from=first_judged_epoch(trial.recipe["epochs"]) if prunable else None,
             deadline=self.planner.deadline,
@@ -69,7 +76,6 @@ class Referee:
         if trial.status != "running":
             trial.ended, trial.safe_epochs = time.time(), len(trial.epochs)
         if update.epochs or update.outcome:
-            self.deaths.pop(trial.id, None)
             self.ledger.save(
                 trial, len(update.epochs), update.outcome.predictions if update.outcome else None
             )
@@ -79,6 +85,8 @@ class Referee:
             # After the ledger, so that a checkpoint never holds an epoch that the ledger lacks.
             self.checkpoints.save(trial, update.checkpoint)
             trial.safe_epochs = len(trial.epochs)
+            self.ledger.save(trial)
+            self.deaths.pop(trial.id, None)
         self._announce(trial, update)
         return trial.id in self.planner.running
 
@@ -116,6 +124,7 @@ class Referee:
 
     def _release(self, lane: Lane, trial: Trial) -> None:
         del self.planner.running[trial.id]
+        self.deaths.pop(trial.id, None)
         if not trial.has_model:  # An earlier, interrupted attempt may have left one.
             remove(model_folder(self.ledger.folder, trial))
         if trial.status != "running":
@@ -151,3 +160,11 @@ class Referee:
     def _announce(self, trial: Trial, update: Update) -> None:
         for listener in self.listeners:
             listener(trial, update)
+
+
+def _checkpoint_seconds() -> float:
+    value = os.environ.get("ORCHESTRATE_CHECKPOINT_SECONDS") or CHECKPOINT_SECONDS
+    with suppress(ValueError):
+        if float(value) >= 0:
+            return float(value)
+    raise UserError(f"ORCHESTRATE_CHECKPOINT_SECONDS is '{value}'. Set it to a number, such as 60.")

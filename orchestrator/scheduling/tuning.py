@@ -20,6 +20,7 @@ from orchestrator.scheduling.autoscaler import Demand
 from orchestrator.scheduling.capacity import Capacity
 from orchestrator.scheduling.cluster import live_nodes
 from orchestrator.scheduling.depot import open_depot
+from orchestrator.scheduling.embedded import require_alive
 from orchestrator.scheduling.referee import Referee
 from orchestrator.scheduling.shape import Shape
 from orchestrator.scheduling.worker import Envelope, Worker
@@ -142,6 +143,8 @@ class _Watch(tune.Callback):
 
     def on_step_begin(self, **_: Any) -> None:
         self.tick()
+        with _leaving_on_error():
+            require_alive()
         # Past the time limit, a trial that has yet to report has nothing to hand in.
         if self.planner.done or (self.planner.out_of_time and not any(p.nodes for p in self.places.values())):
             raise _Leave

@@ -12,6 +12,7 @@ from orchestrator.training.metrics import merit
 
 Merit = tuple[float, float]
 ANY_MERIT = (-np.inf, -np.inf)
+CHECKPOINT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Job:
     weights: str | None = None
     weights_key: str = ""
     checkpoint: bytes | None = None
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
     send_model_above: Merit | None = None
     """The model is sent back only if its best epoch beats this."""
     judged_from: int | None = None

@@ -23,21 +23,23 @@ from orchestrator.training.model import Classifier, build, count_parameters
 from orchestrator.training.team import ALONE, Team
 
 UPDATE_SECONDS = 2.0
-CHECKPOINT_SECONDS = 60.0
-CHECKPOINT_SHARE = 0.01
-"""Of training time, for taking the state; sending and writing it cost about as much again."""
+CHECKPOINT_SHARE = 0.025
+"""Of training time, for taking the state and waiting until the driver has written it."""
+LONGEST_PAUSE_SECONDS = 900
+"""Or one stall of the disk, or a laptop's sleep, would put off the next checkpoint for hours."""
 
 
 def run_trial(
     job: Job,
     device: torch.device,
-    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    checkpoint_seconds: float | None = None,
     team: Team = ALONE,
     store: Store = cached,
 ) -> Iterator[Update]:
     """The last update holds the outcome. Trouble with the machine is raised, since it is no fault of the trial."""
+    interval = job.checkpoint_seconds if checkpoint_seconds is None else checkpoint_seconds
     try:
-        yield from _updates(job, device, checkpoint_seconds, team, store)
+        yield from _updates(job, device, interval, team, store)
     except (OSError, MemoryError, UserError, torch.AcceleratorError):
         raise
     except Exception as error:
@@ -65,19 +67,17 @@ def _updates(
 ) -> Iterator[Update]:
     sent = saved = team.now()
     model, trainer = start(job, device, team, store)
-    update = Update()
+    update, pause = Update(), 0.0
     for event in trainer.run():
-        now, wait = team.now(), False
+        now, wait, saving = team.now(), False, False
         if isinstance(event, Epoch):
             update.epochs.append(event)
             if trainer.finished:
                 break
             # Save now if waiting for one more epoch would leave too much work at risk.
-            if now - saved + event.seconds > checkpoint_seconds:
-                update.checkpoint, saved = None if team.rank else _serialised(trainer), team.now()
-                checkpoint_seconds = max(checkpoint_seconds, (saved - now) / CHECKPOINT_SHARE)
-                wait = True
-            wait = wait or (job.judged_from is not None and event.epoch >= job.judged_from)
+            saving = now - saved + event.seconds > checkpoint_seconds and now - saved >= pause
+            update.checkpoint = _serialised(trainer) if saving and not team.rank else None
+            wait = saving or (job.judged_from is not None and event.epoch >= job.judged_from)
         else:
             update.images += event
         if job.deadline and now > job.deadline:
@@ -86,6 +86,9 @@ def _updates(
             update.seconds, sent = now - sent, now
             yield update
             update = Update()
+        if saving:
+            saved = team.now()
+            pause = min((saved - now) / CHECKPOINT_SHARE, LONGEST_PAUSE_SECONDS)
     update.outcome = _outcome(job, model, trainer)
     update.seconds = time.time() - sent
     yield update

@@ -5,16 +5,19 @@ import signal
 import sys
 
 import pandas as pd
-import psutil
 import pytest
 
 from orchestrator.ledger.store import read_study
+from tests.results.mirrored import free_port
 from tests.sweeps.watching import (
-    assert_all_end,
     assert_loopback_only,
     assert_mlflow_matches_the_table,
+    assert_nothing_is_left,
+    assert_stops,
+    assert_tidy,
     finished,
     mlflow_runs,
+    scratch_of,
     started,
     traced,
     wait_for,
@@ -84,17 +87,15 @@ def test_a_killed_worker_sigterm_and_kill_9_lose_nothing(toy_images, tmp_path):
     arguments, out = command(study, tmp_path), tmp_path / "out"
     with started(arguments) as sweep:
         wait_for(lambda: len(finished(out)) >= 2, sweep)
-        children = psutil.Process(sweep.pid).children(recursive=True)
-        sweep.terminate()
-        assert sweep.wait() == 130
-    assert_all_end(children)
+        assert_stops(sweep, sweep.terminate)
     so_far = len(finished(out))
     assert len(pd.read_csv(out / "trials.csv")) == so_far
     with started(arguments) as sweep:
         wait_for(lambda: len(finished(out)) >= so_far + 4, sweep)
-        orphans = workers(sweep)
+        scratch = scratch_of(sweep)
         sweep.send_signal(signal.SIGKILL)
-    assert_all_end(orphans)
+    assert_nothing_is_left(sweep)
+    assert not scratch.exists()
     before = finished(out)
     with started(arguments) as sweep:
         wait_for(lambda: len(finished(out)) > len(before), sweep)
@@ -106,6 +107,7 @@ def test_a_killed_worker_sigterm_and_kill_9_lose_nothing(toy_images, tmp_path):
     assert all(after[trial.id].epochs == trial.epochs for trial in before)
     assert len(after) == 24 and {trial.status for trial in after.values()} == {"complete", "pruned"}
     assert pd.read_csv(out / "trials.csv").groupby(["arm", "stage"]).size().tolist() == [4, 8, 4, 8]
+    assert_tidy(out)
     assert_mlflow_matches_the_table(out)
 
 
@@ -121,4 +123,14 @@ assert orchestrator.sweep(study, out="a").trials.equals(first.trials)
     done = traced([sys.executable, "-c", script], tmp_path)
     assert done.returncode == 0, done.stderr
     assert [run.data.tags["status"] for run in mlflow_runs(tmp_path)[1]] == ["complete"]
+    assert_loopback_only(tmp_path)
+
+
+def test_weights_that_are_out_of_reach_get_one_message_before_any_trial(toy_images, tmp_path):
+    study = toy_study(toy_images, {"init": "transfer"}, compare={"l1": [0, 1e-4]})
+    no_hub = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    done = traced(command(study, tmp_path), tmp_path, no_hub)
+    assert done.returncode == 2 and "Trial " not in done.stdout
+    assert done.stderr.count("Cannot fetch the pretrained weights of test_resnet") == 1
+    assert "--set train.init=scratch" in done.stderr and "Traceback" not in done.stderr
     assert_loopback_only(tmp_path)

@@ -5,8 +5,10 @@ import ipaddress
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -14,8 +16,10 @@ import pytest
 
 from orchestrator.errors import UserError
 from orchestrator.ledger.store import read_study
-from orchestrator.results.tracking import MlflowClient, tracking_uri
+from orchestrator.results.tracking import CURVES, MlflowClient, tracking_uri
 from tests.toys import run
+
+OFTEN = {"ORCHESTRATE_CHECKPOINT_SECONDS": "0"}
 
 
 def mlflow_runs(out):
@@ -32,6 +36,7 @@ def assert_mlflow_matches_the_table(out):
     table = pd.read_csv(out / "trials.csv").set_index("trial")
     client, trials, arms = mlflow_runs(out)
     assert sorted(int(run.data.tags["trial"]) for run in trials) == list(table.index)
+    epochs = {trial.id: trial.epochs for trial in read_study(out).trials}
     parents = {run.info.run_id: run.info.run_name for run in arms}
     for logged in trials:
         row, tags = table.loc[int(logged.data.tags["trial"])], logged.data.tags
@@ -41,8 +46,13 @@ def assert_mlflow_matches_the_table(out):
             logged.info.status == {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}[row.status]
         )
         assert float(logged.data.params["lr"]) == pytest.approx(row.lr)
-        steps = [point.step for point in client.get_metric_history(logged.info.run_id, "val_accuracy")]
-        assert sorted(steps) == list(range(1, row.epochs_run + 1))
+        assert len(epochs[row.name]) == row.epochs_run
+        for curve in CURVES:
+            points = sorted((p.step, p.value) for p in client.get_metric_history(logged.info.run_id, curve))
+            assert points == [(epoch.epoch, getattr(epoch, curve)) for epoch in epochs[row.name]]
+        if row.status == "complete" and row.stage == "repeat":
+            assert logged.data.metrics["test_accuracy"] == pytest.approx(row.test_accuracy, abs=1e-4)
+    assert sorted(parents.values()) == sorted(set(table.arm))
     assert all(run.info.status in ("FINISHED", "FAILED") for run in arms)
 
 
@@ -60,12 +70,62 @@ def finished(out):
 
 
 @contextlib.contextmanager
-def started(arguments, **options):
-    with subprocess.Popen(arguments, **{"stdout": subprocess.DEVNULL} | options) as process:
+def started(arguments, said=os.devnull, env=(), **options):
+    """In a session of its own, by which all that it starts can be found. Its output is added to `said`."""
+    with (
+        Path(said).open("a") as output,
+        subprocess.Popen(
+            arguments,
+            stdout=output,
+            stderr=None if said == os.devnull else output,
+            env=os.environ | dict(env),
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
+            **options,
+        ) as process,
+    ):
         try:
             yield process
         finally:
             process.kill()
+
+
+def family(sweep):
+    """The live processes that it started, orphans included."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == sweep.pid and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def scratch_of(sweep):
+    (folder,) = {Path(p.cmdline()[-1]) for p in psutil.Process(sweep.pid).children() if p.name() == "sh"}
+    return folder
+
+
+def assert_nothing_is_left(sweep):
+    deadline = time.monotonic() + 3
+    while family(sweep) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not family(sweep)
+
+
+def assert_stops(sweep, stop):
+    """Returns the seconds that it took."""
+    sent = time.monotonic()
+    stop()
+    assert sweep.wait(10) == 130
+    seconds = time.monotonic() - sent
+    assert_nothing_is_left(sweep)
+    return seconds
+
+
+def assert_tidy(out):
+    """One model for each arm that has a result, and nothing that only a running trial needs."""
+    assert len(list((out / "models").iterdir())) == (pd.read_csv(out / "summary.csv").n > 0).sum()
+    assert not [*out.glob("checkpoints/*"), *out.rglob(".part-*")]
 
 
 def workers(sweep):
@@ -81,12 +141,13 @@ def assert_all_end(processes):
     assert not alive
 
 
-def traced(arguments, folder):
+def traced(arguments, folder, env=()):
     """Run as outside a test, where telemetry would be on, and under strace where there is one."""
-    tracing = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-o", folder / "calls"]
-    environment = {
-        key: value for key, value in os.environ.items() if not re.match("CI$|PYTEST|RAY_|MLFLOW_", key)
-    }
+    calls = "trace=connect,bind,sendto,sendmmsg"
+    tracing = ["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", folder / "calls"]
+    # A proxy on loopback would hide where a request is going.
+    cleared = re.compile("CI$|GITHUB_ACTIONS|DO_NOT_TRACK|PYTEST|RAY_|MLFLOW_|HF_|.*_proxy$", re.IGNORECASE)
+    environment = {key: value for key, value in os.environ.items() if not cleared.match(key)} | dict(env)
     return run((tracing if shutil.which("strace") else []) + arguments, env=environment, cwd=folder)
 
 
