@@ -6,7 +6,7 @@ RAY_JOBS := .venv/tools/ray-jobs
 KILLS ?= 30
 SEED ?= 0
 
-.PHONY: demo test test-slow test-kills test-hosts test-cluster lint install
+.PHONY: demo test test-slow test-kills test-hosts test-cluster gpu lint install
 
 demo: $(INSTALLED)
 	$(BIN)/orchestrate sweep demo
@@ -30,6 +30,13 @@ test-cluster: $(RAY_JOBS)/installed
 	tests/install-packages.sh iproute2 util-linux procps openssh-client openssh-server rsync
 	tests/cluster/install-validators.sh
 	$(BIN)/pytest -m cluster
+
+# With the Python that you name, which needs torch, timm and the light dependencies only.
+gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
+	$(PYTHON) -m pytest tests/training
+	$(PYTHON) -m benchmarks.steps efficientnet_b0
+	$(PYTHON) -m benchmarks.steps efficientnet_b0 --images 43444 --batch-sizes 180 --only ours
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

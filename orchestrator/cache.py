@@ -26,6 +26,7 @@ from filelock import FileLock, Timeout
 
 from orchestrator.errors import UserError
 from orchestrator.files import remove
+from orchestrator.terminal.console import say
 
 log = logging.getLogger(__name__)
 DEFAULT_LIMIT_GB = 50
@@ -203,6 +204,8 @@ def _intact(entry: Path) -> bool:
         if not (entry.exists() and (seal := _recorded_seal(entry))):
             return False
         if not _checked_lately(entry, stamp := _stamp(entry)):
+            if seal[0] > 1e9:
+                say(f"Checking {seal[0] / 1e9:,.0f} GB of cached {entry.parent.name} ...")
             if seal != _seal(entry):
                 return False
             _note_check(entry, stamp)

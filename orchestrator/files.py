@@ -32,11 +32,11 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_durably(path: Path, *chunks: bytes) -> None:
     """For what cannot be rebuilt: the bytes are on the disk before the file has its name."""
     with replacing(path) as scratch, scratch.open("wb") as file:
-        for chunk in map(memoryview, chunks):
+        for chunk in chunks:
             for start in range(0, len(chunk), SYNC_BYTES):
                 if start:
                     os.fsync(file.fileno())
-                file.write(chunk[start : start + SYNC_BYTES])
+                file.write(memoryview(chunk)[start : start + SYNC_BYTES])
         file.flush()
         os.fsync(file.fileno())
     sync_names(path.parent)

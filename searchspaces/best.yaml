@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=study.schema.json
 # Our own recipe for the most accuracy from the least compute: a small pretrained network, few epochs,
 # and a short search of the one setting that matters most. Give your own images with --data.
 name: best

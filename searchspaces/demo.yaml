@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=study.schema.json
 # Two minutes on a laptop, with nothing to download: does colour matter for telling lesions apart?
 # The leaves are synthetic, so the scores say nothing about real ones.
 name: demo

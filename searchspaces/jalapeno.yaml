@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=study.schema.json
 # "Analysis of New RGB Vegetation Indices for PHYVV and TMV Identification in Jalapeño Pepper
 # (Capsicum annuum) Leaves Using CNNs-Based Model": five representations, four models, scratch and transfer.
 name: jalapeno

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=study.schema.json
 # "Pep-VGGNet: A Novel Transfer Learning Method for Pepper Leaf Disease Diagnosis": a small dense head
 # against VGG16's own, on frozen convolutions, with and without stronger greens and yellows.
 name: pepper-vgg

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=study.schema.json
 # A plain grid over the ranges of "Identification of Plant-Leaf Diseases Using CNN and
 # Transfer-Learning Approach", for its plot of accuracy against dropout (Figure 8).
 # 36 points for each of 4 models, for GPUs.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=study.schema.json
 # Table 9 of "Identification of Plant-Leaf Diseases Using CNN and Transfer-Learning Approach":
 # how much do colour and background matter? 36 arms of 20 trials, for GPUs.
 name: plantvillage-image-types

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=study.schema.json
 # A cut of the plantvillage study, sized for about an hour on two CPU cores: its two small models,
 # one split, and fewer, smaller images. Expect lower scores than the paper's.
 name: plantvillage-quick

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=study.schema.json
 # "Identification of Plant-Leaf Diseases Using CNN and Transfer-Learning Approach":
 # four models, from scratch and by transfer, at three splits.
 # 24 arms of 20 trials on 54,305 images are work for GPUs; on a laptop, run plantvillage-quick.

@@ -26,6 +26,7 @@ for command in (
     model.export,
     results.status,
     results.report,
+    sweep.schema,
 ):
     app.command()(command)
 

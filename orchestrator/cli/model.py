@@ -33,11 +33,11 @@ def predict(
 ) -> None:
     """Diagnose photos. Prints CSV: path,label,confidence."""
     model = _load(folder, arm, trust_code)
-    from orchestrator.data.files import counted
     from orchestrator.inference.overlays import Overlays
     from orchestrator.inference.photos import gather
     from orchestrator.results.spreadsheet import inert
     from orchestrator.terminal.console import printable, say
+    from orchestrator.terminal.wording import counted
 
     photos, done = gather(images), 0
     overlays = Overlays(model, explain) if explain else None
@@ -79,9 +79,10 @@ def evaluate(
     spec, model = data_spec(source, sets), _load(folder, arm, trust_code)
     from orchestrator.inference import evaluation
     from orchestrator.inference.evaluation_text import describe
+    from orchestrator.inference.locate import seen_digests
     from orchestrator.terminal.console import printable
 
-    result = evaluation.evaluate(model, spec, part, match or ())
+    result = evaluation.evaluate(model, spec, part, match or (), seen_digests(folder, model.saved.card.trial))
     print(json.dumps(vars(result), indent=2) if as_json else printable(describe(result)))
 
 
@@ -99,6 +100,7 @@ def export(
     from orchestrator.terminal.console import say
 
     saved = read_model(place)
+    say("Exporting and checking the model ...")
     difference = export_onnx(saved, onnx)
     say(f"Wrote {onnx}. Under ONNX Runtime its probabilities are within {difference:.0e} of torch's.")
     if saved.recipe.preprocess != "color":

@@ -1,5 +1,6 @@
-"""The command that runs a study."""
+"""The commands about a study file."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -43,3 +44,10 @@ def sweep(
         raise typer.Exit(130) from None
     if results.failures:
         raise typer.Exit(1)
+
+
+def schema() -> None:
+    """Print the JSON Schema of study files, for your editor."""
+    from orchestrator.study.json_schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))

@@ -9,8 +9,7 @@ import numpy as np
 
 from orchestrator.data.background import background_test
 from orchestrator.data.catalogue import catalogue_of, refusals
-from orchestrator.data.files import counted, some
-from orchestrator.data.hints import group_hints
+from orchestrator.data.hints import group_hints, variant_notes
 from orchestrator.data.listing import NO_LABEL, PARTS
 from orchestrator.data.splits import split
 from orchestrator.data.survey import Survey, survey
@@ -18,6 +17,7 @@ from orchestrator.errors import UserError
 from orchestrator.study.cohort import Cohort
 from orchestrator.study.source import DataSpec
 from orchestrator.terminal.console import printable
+from orchestrator.terminal.wording import counted, some
 
 IMBALANCED_FROM = 3
 CLASSES_SHOWN = 40
@@ -52,7 +52,7 @@ def audit(spec: DataSpec) -> dict[str, Any]:
         "straddling_left_out": found.paths(found.straddling),
         "group_hints": [asdict(hint) for hint in group_hints(found)],
         "background": background_test(found),
-        "notes": found.listing.notes,
+        "notes": found.listing.notes + variant_notes(found),
         "refusals": refusals(found) or _split_refusals(found),
     }
 

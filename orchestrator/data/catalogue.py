@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.data import plantvillage
-from orchestrator.data.files import counted, some
+from orchestrator.data.hints import variant_notes
 from orchestrator.data.listing import NO_LABEL, PARTS, Excluded
 from orchestrator.data.selection import matching_classes
 from orchestrator.data.sources import list_source
@@ -16,6 +16,7 @@ from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.study.source import DataSpec
+from orchestrator.terminal.wording import counted, some
 
 MAX_UNREADABLE_SHARE = 0.05
 TWO_LABELS = "found under two labels"
@@ -78,8 +79,8 @@ class Catalogue:
         )
 
 
-def catalogue(spec: DataSpec) -> Catalogue:
-    return catalogue_of(survey(spec))
+def catalogue(spec: DataSpec, pooled: bool = False) -> Catalogue:
+    return catalogue_of(survey(spec, pooled))
 
 
 def catalogue_of(found: Survey) -> Catalogue:
@@ -171,7 +172,7 @@ def _notes(found: Survey) -> list[str]:
             f"{sizes[sizes > 1].sum():,} images are copies of {counted(copied, 'picture')}; "
             "a picture and its copies form one group."
         )
-    return notes
+    return notes + variant_notes(found)
 
 
 def _with_reasons(items: list[Excluded], limit: int = 3) -> str:

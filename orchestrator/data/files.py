@@ -1,7 +1,7 @@
-"""Which files count, and how they are named in messages."""
+"""Which files count."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.errors import UserError
@@ -58,13 +58,3 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
             yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
         else:
             yield prefix + entry.name
-
-
-def some(names: Sequence[str], limit: int = 3) -> str:
-    """`a, b, c and 12 more`."""
-    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")

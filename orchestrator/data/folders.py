@@ -82,6 +82,8 @@ def _entries(top: Folder) -> Iterator[Entry]:
             for part in folder.children.values():
                 if name := part_named(part.name):
                     yield from (Entry(path, folder.name, name) for path in part.everything())
+    elif len(divided := [inner for inner in map(_unwrapped, folders) if _holds_training(inner)]) == 1:
+        yield from _entries(divided[0])  # As Kaggle ships it, beside a folder of photos without labels.
     else:
         yield from (Entry(path, folder.name) for folder in folders for path in folder.everything())
 
@@ -93,6 +95,10 @@ def _parts(top: Folder, of_classes: bool = True) -> list[Folder]:
         parts = [folder for folder in parts if folder.children]
     has_train = any(part_named(folder.name) == "train" for folder in parts)
     return parts if has_train or len(parts) == len(top.children) else []
+
+
+def _holds_training(folder: Folder) -> bool:
+    return any(part_named(part.name) == "train" and len(part.children) > 1 for part in _parts(folder))
 
 
 def _parts_of_classes(parts: list[Folder]) -> Iterator[Entry]:

@@ -1,21 +1,10 @@
-"""File names that suggest several photos of one leaf, such as crops, which no comparison of pixels finds."""
+"""What the file names say about groups: those that were joined, and patterns that would join more."""
 
-import re
-from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
-import numpy as np
-
-from orchestrator.data.selection import group_in
+from orchestrator.data.names import PATTERNS, Namesakes, namesakes
 from orchestrator.data.survey import Survey
-
-MIN_GROUPS = 4
-PATTERNS = {
-    "a numbered plant or leaf": r"(?i)(?<![a-z])(?:plant|leaf|tree|plot|field)[ _-]?\d+",
-    "one photo in a Roboflow export": r"(?i)(?:^|/)([^/]+)_(?:jpe?g|png)\.rf\.",
-    "a name but for its ending": r"(?:^|/)([^/]*?\d{3})(?:[ _.-]+(?:\(?\d\d?\)?|\d*[A-Za-z][^\W_]*))*\.\w+$",
-    "a subfolder within a class": r"^(.+)/",
-}
 
 
 @dataclass(frozen=True)
@@ -29,20 +18,22 @@ class Hint:
 
 def group_hints(found: Survey) -> list[Hint]:
     """The patterns that would join images which nothing joins yet, the one that joins most first."""
-    hints = [_hint(found, shared, pattern) for shared, pattern in PATTERNS.items()]
-    return sorted(filter(None, hints), key=lambda hint: -hint.images)
-
-
-def _hint(found: Survey, shared: str, pattern: str) -> Hint | None:
-    compiled = re.compile(pattern)
-    named = defaultdict(list)
-    for row, entry in enumerate(found.entries):
-        named[entry.label, entry.part, group_in(entry.path, compiled) or row].append(row)
     groups = found.groups.tolist()
-    joined = [rows for rows in named.values() if len({groups[row] for row in rows}) > 1]
-    # A pattern that leaves a class with a few large lumps has found its name or a date, not its leaves.
-    lumps = np.bincount([found.labels[rows[0]] for rows in named.values()], minlength=1)
-    if not joined or lumps.min() < MIN_GROUPS:
-        return None
-    example = {groups[row]: found.entries[row].path for row in joined[0]}
-    return Hint(pattern, shared, len(joined), sum(map(len, joined)), list(example.values())[:2])
+    every = [namesakes(found.entries, groups, shared) for shared in PATTERNS]
+    hints = [_hint(found, alike, groups) for alike in every if alike.sets]
+    return sorted(hints, key=lambda hint: -hint.images)
+
+
+def variant_notes(found: Survey) -> list[str]:
+    return [
+        f"{hint.images:,} images share {hint.shared}, such as "
+        f"{' and '.join(PurePosixPath(path).name for path in hint.example)}, and are kept together. "
+        "If they show different leaves, set group_pattern: none."
+        for hint in (_hint(found, alike, found.families.tolist()) for alike in found.variants)
+    ]
+
+
+def _hint(found: Survey, alike: Namesakes, apart: list[int]) -> Hint:
+    example = {apart[row]: found.entries[row].path for row in alike.sets[0]}
+    images = sum(map(len, alike.sets))
+    return Hint(PATTERNS[alike.shared], alike.shared, len(alike.sets), images, list(example.values())[:2])

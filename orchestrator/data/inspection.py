@@ -1,5 +1,6 @@
 """One look at each file: its digest, its size, a thumbnail, and whether it decodes at all."""
 
+import errno
 import hashlib
 import io
 import os
@@ -14,13 +15,15 @@ from typing import cast
 import numpy as np
 
 from orchestrator.cache import cached, is_cached, write_array
-from orchestrator.data.files import counted
 from orchestrator.data.images import DECODER_VERSION, Picture, UnreadableImage, decode
 from orchestrator.data.parallel import in_parallel
+from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.terminal.console import track
+from orchestrator.terminal.wording import counted
 
 MAX_FILE_BYTES = 2 * 10**9
+PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EMFILE, errno.ENOMEM)
 THUMBNAIL = 24
 RECORD = np.dtype(
     [
@@ -62,6 +65,8 @@ def read_bytes(file: str) -> tuple[bytes, str]:
                 raise UnreadableImage(file, f"over the limit of {MAX_FILE_BYTES // 10**9} GB a file")
             content = stream.readall()
     except OSError as error:
+        if error.errno in PASSING:  # Or the cache would hold the image as unreadable for good.
+            raise UserError(f"{file} cannot be read now ({error.strerror}). Run the command again.") from None
         raise UnreadableImage(file, error.strerror or str(error)) from None
     return content, hashlib.sha256(content).hexdigest()
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from orchestrator.cache import cached, is_cached, write_array
 from orchestrator.data.catalogue import Catalogue
-from orchestrator.data.files import counted
 from orchestrator.data.images import DECODER_VERSION, Picture, load_image, scale_for
 from orchestrator.data.inspection import read_bytes
 from orchestrator.data.parallel import in_parallel
@@ -17,6 +16,7 @@ from orchestrator.data.preprocess import preprocess_key, preprocessor
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.terminal.console import track
+from orchestrator.terminal.wording import counted
 
 
 def pixels(catalogue: Catalogue, size: int, preprocess: str) -> Path:

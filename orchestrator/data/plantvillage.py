@@ -20,6 +20,8 @@ from orchestrator.terminal.console import say
 CREDIT = "PlantVillage, by Hughes, Salathé and Mohanty (CC BY-SA 3.0)"
 IMAGES = 54_305
 LEAF_MAPS = ("leaf_grouping/leaf-map.json", "leaf-map.json")
+# The map lies two folders above `raw/color`, which is what many users name.
+MAPS_ABOVE = [f"{up}{name}" for up in ("../", "../../") for name in LEAF_MAPS]
 CLASS_IN_LEAF_MAP = {"applefrogeyespot": "appleblackrot"}
 CONDITIONS = {
     "Apple": "Apple_scab|Black_rot|Cedar_apple_rust|healthy",
@@ -103,13 +105,13 @@ def _fetch(name: str, sha256: str, folder: Path, size: int | None = None) -> Pat
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise UserError(
                 f"PlantVillage could not be downloaded ({cause}). Run the command again when online, "
-                "pass a local copy with --data FOLDER, or try generated leaves with --data demo."
+                "pass a local copy with --set data.source=FOLDER, or try generated leaves with --data demo."
             ) from error
     if file_digest(path) != sha256:
         path.unlink()
         raise UserError(
             f"The downloaded {name} fails its checksum, and was deleted. "
-            "Run the command again, or pass a local copy with --data FOLDER."
+            "Run the command again, or pass a local copy with --set data.source=FOLDER."
         )
     return path
 

@@ -8,10 +8,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from orchestrator.data.files import counted, some
 from orchestrator.data.listing import PARTS, Entry, Listing, folded
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study.source import DataSpec
+from orchestrator.terminal.wording import counted, some
 
 
 def select(listing: Listing, spec: DataSpec) -> Listing:
@@ -23,7 +23,7 @@ def select(listing: Listing, spec: DataSpec) -> Listing:
             entries=[entry for entry in listing.entries if entry.label in wanted],
             excluded=[item for item in listing.excluded if item.label in wanted or not item.label],
         )
-    if spec.group_pattern:
+    if spec.group_pattern and spec.group_pattern != "none":
         listing = _with_pattern(listing, re.compile(spec.group_pattern))
     if spec.per_class:
         listing = replace(listing, entries=_at_most(listing.entries, spec.per_class))

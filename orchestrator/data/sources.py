@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.cache import cached
 from orchestrator.data import plantvillage
 from orchestrator.data.archive import open_archive
-from orchestrator.data.files import RAW_SUFFIXES, counted, is_image, is_table, some, walk
+from orchestrator.data.files import RAW_SUFFIXES, is_image, is_table, walk
 from orchestrator.data.folders import read_folders
 from orchestrator.data.inspection import stamp
 from orchestrator.data.listing import Listing, part_named
@@ -17,6 +17,7 @@ from orchestrator.data.table import ImageIndex, read_table
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.hashing import key_of
 from orchestrator.study.source import NAMED_SETS, DataSpec
+from orchestrator.terminal.wording import counted, some
 
 
 def list_source(spec: DataSpec, unpack: bool = True) -> Listing:
@@ -81,9 +82,7 @@ def _folder(root: Path, spec: DataSpec) -> Listing:
     listing = _by_folders(paths, root.name)
     if table := _table_among(paths, listing, spec):
         return _table(root / table, spec.model_copy(update={"images": spec.images or str(root)}))
-    # The map lies two folders above `raw/color`, which is what many users name.
-    above = [f"{up}{name}" for up in ("../", "../../") for name in plantvillage.LEAF_MAPS]
-    maps = paths + [path for path in above if (root / path).is_file()]
+    maps = paths + [path for path in plantvillage.MAPS_ABOVE if (root / path).is_file()]
     return replace(_with_leaf_map(listing, maps, lambda path: _read(root / path)), root=root)
 
 
@@ -135,6 +134,11 @@ def _table_among(paths: list[str], by_folders: Listing, spec: DataSpec) -> str |
 def _with_leaf_map(listing: Listing, paths: list[str], read: Callable[[str], bytes]) -> Listing:
     found = next((path for path in paths if path.endswith("leaf-map.json")), None)
     if found is None:
+        if not {entry.label for entry in listing.entries}.isdisjoint(plantvillage.CLASSES):
+            listing.notes.append(
+                "This copy of PlantVillage has no leaf-map.json, which tells the photos of one leaf. "
+                "Put that file beside the class folders, or use data: plantvillage."
+            )
         return listing
     entries = plantvillage.with_leaves(listing.entries, found, read)
     official = any(entry.label in plantvillage.CLASSES for entry in entries)

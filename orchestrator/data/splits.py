@@ -12,11 +12,11 @@ from functools import lru_cache
 import numpy as np
 
 from orchestrator.data.catalogue import Catalogue
-from orchestrator.data.files import counted, some
 from orchestrator.data.listing import PARTS
 from orchestrator.errors import UserError
 from orchestrator.hashing import seed_of
 from orchestrator.study.cohort import Cohort
+from orchestrator.terminal.wording import counted, some
 
 # Where groups hold several classes, one shuffle can fail to cover every part although another succeeds.
 ATTEMPTS = 20
@@ -163,7 +163,10 @@ def _too_small(classes: tuple[str, ...], pool: _Pool, parts: int) -> UserError:
             f" in {counted(groups, 'group')} (a group is one leaf, plant or field, or copies of one picture)"
         )
         needs += " groups"
-        remedy = "Add photos of other leaves, use finer groups, or leave it out with `classes`."
+        remedy = (
+            "Add photos of other leaves, leave it out with `classes`, or use finer groups. "
+            "If a table's column is wrongly read as the group, add --set data.group_column=none."
+        )
     also = [f"'{classes[other]}'" for other in others if len(pool.queues[other]) < parts]
     return UserError(
         f"The class '{classes[label]}' has {has}. {needs} to reach every part. {remedy}"

@@ -10,6 +10,7 @@ import numpy as np
 from orchestrator.data.copies import components, find_copies
 from orchestrator.data.inspection import inspect
 from orchestrator.data.listing import NOT_FOUND, PARTS, Entry, Excluded, Listing
+from orchestrator.data.names import Namesakes, variants
 from orchestrator.data.sources import list_source
 from orchestrator.study.source import DataSpec
 
@@ -25,6 +26,9 @@ class Survey:
     records: np.ndarray
     rows: np.ndarray
     reduced: dict[str, Path]
+    reads_names: bool
+    pooled: bool
+    """Whether the given parts are to be ignored, so that no group can straddle them."""
 
     def column(self, name: str) -> np.ndarray:
         """One field of the inspection records."""
@@ -58,8 +62,12 @@ class Survey:
         return find_copies(self.records, self.rows)
 
     @cached_property
+    def variants(self) -> list[Namesakes]:
+        return variants(self.entries, self.families.tolist()) if self.reads_names else []
+
+    @cached_property
     def groups(self) -> np.ndarray:
-        """Equal for images that a chain of copies and shared leaves joins."""
+        """Equal for images that a chain of copies, variants and shared leaves joins."""
         first: dict[object, int] = {}
         pairs = [
             (at, other)
@@ -67,6 +75,7 @@ class Survey:
             for name in (family, *entry.leaves)
             if (other := first.setdefault(name, at)) != at
         ]
+        pairs += [(row, rows[0]) for alike in self.variants for rows in alike.sets for row in rows[1:]]
         return components(len(self.entries), np.array(pairs, int).reshape(-1, 2))
 
     @cached_property
@@ -76,7 +85,7 @@ class Survey:
     @cached_property
     def straddling(self) -> np.ndarray:
         """Images whose group is also in a more held-out part."""
-        usable = ~self.doubly_labelled
+        usable = ~self.doubly_labelled & (not self.pooled)
         return usable & (self.parts < _highest(np.where(usable, self.parts, 0), self.groups))
 
     @property
@@ -87,7 +96,7 @@ class Survey:
         return [self.entries[at].path for at in np.flatnonzero(chosen)]
 
 
-def survey(spec: DataSpec) -> Survey:
+def survey(spec: DataSpec, pooled: bool = False) -> Survey:
     listing = list_source(spec)
     root = os.path.join(listing.root, "")  # noqa: PTH118 - a prefix, to spare a Path per image
     files = [entry.path if entry.path.startswith("/") else root + entry.path for entry in listing.entries]
@@ -99,7 +108,9 @@ def survey(spec: DataSpec) -> Survey:
         unreadable.append(Excluded(path, label, f"unreadable: {records['problem'][row].decode()}"))
     rows = np.flatnonzero(~failed)
     entries = [listing.entries[row] for row in rows]
-    return Survey(listing, unreadable, entries, [files[row] for row in rows], records, rows, reduced)
+    readable = [files[row] for row in rows]
+    reads_names = spec.group_pattern != "none"
+    return Survey(listing, unreadable, entries, readable, records, rows, reduced, reads_names, pooled)
 
 
 def _highest(values: np.ndarray, sets: np.ndarray) -> np.ndarray:

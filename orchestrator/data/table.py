@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from orchestrator.data.files import counted, is_image, some
+from orchestrator.data.files import is_image
 from orchestrator.data.listing import NO_LABEL, NOT_FOUND, Entry, Excluded, Listing, folded, part_named
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study.source import DataSpec
+from orchestrator.terminal.wording import counted, some
 
 USUAL_NAMES = {
     "image_column": re.compile(r"(image|img|photo|picture|file)?(file)?(s|name|path|id)?"),
@@ -74,7 +75,8 @@ class Table:
             return columns[0]
         raise UserError(
             f"It is not clear which column of {self.name} holds the {key.removesuffix('_column')}. "
-            f"Its columns are: {some([name for name in self.header if name], 40)}. Name one as {key}."
+            f"Its columns are: {some([name for name in self.header if name], 40)}. "
+            f"Name one with --set data.{key}=NAME, or as {key} under data in the study file."
         )
 
 

@@ -83,8 +83,9 @@ def enrol(
     )
     excluded = [[item.path, item.label, item.reason] for item in images.excluded]
     columns = {cohort: _column(drawn, len(images)) for cohort, drawn in parts.items()}
+    labels, groups = images.labels.tolist(), images.groups.tolist()
     rows = ImageRecords(
-        classes, images.paths, images.files, images.labels.tolist(), images.groups.tolist(), columns, excluded
+        classes, images.paths, images.files, labels, groups, columns, excluded, images.digests
     )
     ledger.describe(settings, machine, data, rows, [arm.record for arm in arms])
     write_durably(plan.out / "study.yaml", as_yaml(settings).encode())

@@ -65,7 +65,7 @@ def _disk_errors_explained(out: Path) -> Iterator[None]:
 
 def _full_folder(out: Path) -> Path | None:
     """A failed write names no file, and a sweep writes to the temporary folders too."""
-    for folder in map(Path, (out, os.environ.get("RAY_TMPDIR", "/tmp"), tempfile.tempdir or "/tmp")):
+    for folder in (out, Path(os.environ.get("RAY_TMPDIR", "/tmp")), Path(tempfile.tempdir or "/tmp")):
         with suppress(OSError):
             if shutil.disk_usage(folder).free < NEARLY_FULL_BYTES:
                 return folder

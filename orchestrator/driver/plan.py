@@ -9,8 +9,8 @@ from orchestrator.data.catalogue import count_images
 from orchestrator.driver.smoke import shrink
 from orchestrator.scheduling.capacity import Capacity, fit
 from orchestrator.scheduling.machine import Machine, this_machine
-from orchestrator.scheduling.networks import Network, checked_networks
-from orchestrator.study.arms import Arm, expand
+from orchestrator.scheduling.networks import Arms, Network, checked_arms
+from orchestrator.study.arms import expand
 from orchestrator.study.document import Document
 from orchestrator.study.reader import StudySource, open_study, read_study
 from orchestrator.study.schema import Study
@@ -23,7 +23,7 @@ class Plan:
     out: Path
     smoke: bool
     default_split: str
-    arms: list[tuple[Arm, list[Network]]]
+    arms: Arms
     address: str | None
     machines: list[Machine]
     capacity: Capacity
@@ -48,8 +48,7 @@ def make_plan(
     study = read_study(written)
     expand(study, written)  # Mistakes in the file come before a slow listing of the images.
     images, classes, has_parts = count_images(study.data)
-    default_split = "given" if has_parts else "80/20"
-    arms = [(arm, checked_networks(arm, written)) for arm in expand(study, written, default_split)]
+    default_split, arms = checked_arms(study, written, has_parts)
     folder = Path(out or Path("runs") / study.name).expanduser().resolve()
     if smoke:
         study, arms = shrink(study, written, arms)

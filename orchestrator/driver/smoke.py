@@ -4,15 +4,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.errors import UserError
-from orchestrator.scheduling.networks import Network, checked_networks
+from orchestrator.scheduling.networks import Arms, Network, checked_networks
 from orchestrator.study.arms import Arm
 from orchestrator.study.document import Document
 from orchestrator.study.schema import Study
 
 IMAGES_PER_CLASS = 5
 IMAGE_SIZES = (64, 96)  # The Inceptions need 75, and some transformers take their own size only.
-
-Arms = list[tuple[Arm, list[Network]]]
 
 
 def shrink(study: Study, written: Document, arms: Arms) -> tuple[Study, Arms]:

@@ -74,13 +74,14 @@ def _sweep(plan: Plan, ledger: Ledger, started: float) -> "Results":
 
 
 def _checked_images(plan: Plan) -> Catalogue:
-    images = catalogue(plan.study.data)
+    cohorts = {(arm.recipe.split, arm.recipe.grouping) for arm, _ in plan.arms}
+    images = catalogue(plan.study.data, pooled=("given", "auto") not in cohorts)
     for note in filter(None, [images.credit, *images.notes]):
         say(note)
     if not images.synthetic:
+        rest = "; the rest are grouped with their copies only. `orchestrate audit` looks for more groups"
         say(
-            f"The leaf is known for {images.known_leaf_share:.0%} of the images; "
-            "the rest are grouped with their copies only."
+            f"The leaf is known for {images.known_leaf_share:.0%} of the images{rest * (images.known_leaf_share < 1)}."
         )
     return images.sample(smoke.IMAGES_PER_CLASS) if plan.smoke else images
 
@@ -92,6 +93,8 @@ def _train(plan: Plan, planner: Planner, ledger: Ledger, supplies: Supplies, mir
     referee = Referee(planner, ledger, supplies, [view.hear, mirror.hear])
     if planner.done:
         return
+    if any(net.recipe.freeze for net in plan.networks):
+        say("A frozen backbone first runs once on every image and view, so its first trial starts slowly.")
     with view.shown(), _ray_for(plan) as scratch:
         from orchestrator.scheduling.tuning import run_trials
 
@@ -118,7 +121,10 @@ def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> "Results":
         study = ledger.read()
         results = write_outputs(ledger, study)
         show_ranking(study)
-        if not in_haste:
+        if in_haste:
+            say(f"The tables are written. `orchestrate report {_typed(study.folder)}` updates the report.")
+        else:
+            say("Writing the report ...")
             write_report(ledger, study, trust_code=True)
             mirror.attach_files()
             patience = float("inf")
@@ -131,15 +137,18 @@ def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> "Results":
 
 def _sign_off(results: "Results", planner: Planner) -> None:
     if not all(arm.finished for arm in planner.standings):
-        say("The time limit ended this run. The same command goes on from here.")
+        say("The time limit ended this run. The same command goes on from each trial's last whole epoch.")
     for arm, cause in results.failures.items():
         say(f"The arm '{arm}' ended without a result. The first cause: {cause}", style="red")
-    out = results.out
-    folder = shlex.quote(os.path.relpath(out) if out.is_relative_to(Path.cwd()) else str(out))
+    out, folder = results.out, _typed(results.out)
     say(f"\nThe report is {folder}/report.html. Next:")
     say(f"  orchestrate ui {folder}")
     if (out / "model").is_dir():
         say(f"  orchestrate predict {folder} PHOTOS...")
+
+
+def _typed(folder: Path) -> str:
+    return shlex.quote(os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder))
 
 
 @contextmanager

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from orchestrator.data.catalogue import STRADDLES, exclusions
-from orchestrator.data.files import counted, some
+from orchestrator.data.catalogue import exclusions
 from orchestrator.data.listing import Excluded, folded
 from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.model import Diagnosis, Model
 from orchestrator.study.source import DataSpec
 from orchestrator.terminal.console import track
+from orchestrator.terminal.wording import counted, some
 from orchestrator.training.metrics import class_scores, confusion, scores
 
 
@@ -38,27 +38,44 @@ class Evaluation:
     only_in_model: list[str]
     excluded: list[dict[str, str]]
     notes: list[str]
+    seen: int
+    """Images that the model was trained or validated on."""
+    unseen_scores: dict[str, float] | None
+    """Without those. None if there is no other image."""
 
 
-def evaluate(model: Model, spec: DataSpec, part: str | None = None, pairs: Sequence[str] = ()) -> Evaluation:
-    """`pairs` are written `THEIRS=OURS`, for classes that the data and the model call by different names."""
-    found = survey(spec)
+def evaluate(
+    model: Model,
+    spec: DataSpec,
+    part: str | None = None,
+    pairs: Sequence[str] = (),
+    seen: set[str] | None = None,
+) -> Evaluation:
+    """`pairs` are written `THEIRS=OURS`, for classes that the data and the model call by different names.
+
+    `seen` holds the digests of the images that the model was trained or validated on, if they are known.
+    """
+    found = survey(spec, pooled=True)
     rows = _rows(found, part)
     counts = Counter(found.entries[row].label for row in rows)
     matched = match_classes(sorted(counts), model.classes, pairs)
     rows = [row for row in rows if found.entries[row].label in matched]
     answers = track(model.diagnose([Path(found.files[row]) for row in rows]), "Scoring", len(rows))
-    excluded = [item for item in exclusions(found) if item.reason != STRADDLES]
-    truth, scored = [], []
+    excluded, digests = exclusions(found), found.column("digest")
+    truth: list[int] = []
+    scored, new = [], []
     for row, answer in zip(rows, answers, strict=True):
         entry = found.entries[row]
         if answer.error:
             excluded.append(Excluded(entry.path, entry.label, answer.error))
         else:
+            if digests[row].decode() not in (seen or ()):
+                new.append(len(truth))
             truth.append(model.classes.index(matched[entry.label]))
             scored.append(answer)
     if not scored:
         raise UserError(f"No image could be scored. {excluded[-1].path}: {excluded[-1].reason}")
+    unseen = _figures(np.array(truth)[new], [scored[at] for at in new], model.classes) if new else {}
     return Evaluation(
         arm=model.saved.card.arm,
         data=found.listing.name,
@@ -67,7 +84,9 @@ def evaluate(model: Model, spec: DataSpec, part: str | None = None, pairs: Seque
         only_in_data={label: count for label, count in sorted(counts.items()) if label not in matched},
         only_in_model=[name for name in model.classes if name not in matched.values()],
         excluded=[item._asdict() for item in excluded],
-        notes=_notes(found, part, model.saved.card.data),
+        notes=_notes(found, part, model.saved.card.data if seen is None else None),
+        seen=len(truth) - len(new),
+        unseen_scores=unseen.get("scores"),
     )
 
 
@@ -129,14 +148,14 @@ def _figures(truth: np.ndarray, answers: list[Diagnosis], classes: list[str]) ->
     }
 
 
-def _notes(found: Survey, part: str | None, trained_on: str) -> list[str]:
+def _notes(found: Survey, part: str | None, trained_on: str | None) -> list[str]:
     notes = list(found.listing.notes)
     if found.has_parts and not part:
         parts = counted(len(set(found.parts.tolist())), "part")
         notes.append(f"The data's {parts} were scored together. --part test scores only the held-out one.")
-    if found.listing.name == trained_on and part != "test":
+    if found.listing.name == trained_on:
         notes.append(
-            f"The model was trained on data named {trained_on}. If this is the same, the score includes "
-            "training images and is too high."
+            f"The model was trained on data named {trained_on}. To tell its training images from the rest, "
+            "give the study's folder in place of the model's."
         )
     return notes

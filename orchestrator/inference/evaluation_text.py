@@ -1,7 +1,7 @@
 """An evaluation, as a person reads it."""
 
-from orchestrator.data.files import counted, some
 from orchestrator.inference.evaluation import Evaluation
+from orchestrator.terminal.wording import counted, some
 
 
 def describe(result: Evaluation) -> str:
@@ -12,7 +12,19 @@ def describe(result: Evaluation) -> str:
         f"Macro precision {scores['macro_precision']:.2%}, recall {scores['macro_recall']:.2%}, "
         f"F1 {scores['macro_f1']:.2%}. Loss {scores['loss']:.4f}. Mean confidence {result.mean_confidence:.2%}."
     )
-    return "\n\n".join(filter(None, [headline, _table(result), "\n".join(_remarks(result))]))
+    return "\n\n".join(filter(None, [_unseen(result), headline, _table(result), "\n".join(_remarks(result))]))
+
+
+def _unseen(result: Evaluation) -> str:
+    if not result.seen:
+        return ""
+    if not (scores := result.unseen_scores):
+        return "The model was trained or validated on every one of these images, so no score here is a test."
+    return (
+        f"Accuracy {scores['accuracy']:.2%} and macro F1 {scores['macro_f1']:.2%} on the "
+        f"{counted(result.images - result.seen, 'image')} that the model has not seen. Report these.\n"
+        f"The figures below also hold the {result.seen:,} that it was trained or validated on."
+    )
 
 
 def _table(result: Evaluation) -> str:

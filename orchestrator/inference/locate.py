@@ -5,7 +5,7 @@ from pathlib import Path
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.ledger.models import CARD, model_folder, read_card
 from orchestrator.ledger.standings import Standing, in_order, ranking, winner
-from orchestrator.ledger.store import FILE, read_study
+from orchestrator.ledger.store import FILE, open_ledger, read_study
 
 
 def locate(folder: Path, arm: str | None) -> Path:
@@ -19,6 +19,22 @@ def locate(folder: Path, arm: str | None) -> Path:
     if arm is not None and _squeezed(arm) != _squeezed(held := read_card(found).arm):
         raise UserError(f"{folder} holds only the arm '{held}'. For another, give the study's folder.")
     return found
+
+
+def seen_digests(folder: Path, trial: int) -> set[str] | None:
+    """Of the images that a trial was trained or validated on. A model folder alone does not say."""
+    if not (folder / FILE).is_file():
+        return None
+    with open_ledger(folder) as ledger:
+        study = ledger.read()
+        images = ledger.images(study.data.fingerprint)
+    arm = next((each.arm for each in study.trials if each.id == trial), None)
+    cohort = next((each.cohort for each in study.arms if each.id == arm), None)
+    if cohort is None:
+        return None
+    return {
+        digest for digest, part in zip(images.digests, images.parts[cohort], strict=True) if part != "test"
+    }
 
 
 def _in_study(folder: Path, arm: str | None) -> Path:

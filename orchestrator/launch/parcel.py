@@ -13,7 +13,7 @@ from orchestrator.data.sources import list_source
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.launch.places import FILES, STUDY
-from orchestrator.scheduling.networks import checked_networks
+from orchestrator.scheduling.networks import checked_arms
 from orchestrator.study.arms import Arm, expand
 from orchestrator.study.document import Document
 from orchestrator.study.schema import Study
@@ -45,10 +45,7 @@ def pack(study: Study, written: Document) -> Parcel:
     """Mistakes in the study end here, before any machine is paid for."""
     expand(study, written)
     *_, has_parts = count_images(study.data)
-    default_split = "given" if has_parts else "80/20"
-    arms = expand(study, written, default_split)
-    for arm in arms:
-        checked_networks(arm, written)
+    default_split, arms = checked_arms(study, written, has_parts)
     files = _data_files(study.data)
 
     def sent(key: str, value: str) -> str:
@@ -61,7 +58,7 @@ def pack(study: Study, written: Document) -> Parcel:
     files = {FILES + place: file for place, file in sorted(files.items())}
     stats = {name: file.stat() for name, file in files.items()}
     key = key_of(text, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
-    return Parcel(text, arms, files, sum(stat.st_size for stat in stats.values()), key)
+    return Parcel(text, [arm for arm, _ in arms], files, sum(stat.st_size for stat in stats.values()), key)
 
 
 def with_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
@@ -100,8 +97,7 @@ def _data_files(spec: DataSpec) -> dict[str, Path]:
             for path in walk(source)
             if is_image(path) or is_table(path) or path.endswith("leaf-map.json")
         ]
-        above = [f"{up}{name}" for up in ("../", "../../") for name in plantvillage.LEAF_MAPS]
-        files |= {os.path.normpath(source / path): source / path for path in own + above}
+        files |= {os.path.normpath(source / path): source / path for path in own + plantvillage.MAPS_ABOVE}
     else:
         files[spec.source] = source
     return {place: file for place, file in files.items() if file.is_file()}

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.files import counted
 from orchestrator.driver.folder import claimed
 from orchestrator.errors import UserError
 from orchestrator.launch.cluster_file import read_cluster_file
@@ -24,6 +23,7 @@ from orchestrator.launch.provisioning import stamp
 from orchestrator.ledger.store import FILE
 from orchestrator.study.reader import open_study, read_study
 from orchestrator.terminal.console import say
+from orchestrator.terminal.wording import counted
 
 RECONNECTIONS, RECONNECT_SECONDS = 40, 15
 

@@ -84,6 +84,8 @@ class ImageRecords:
     """For each cohort, `train`, `validation` or `test`, as the search trials saw it."""
     excluded: list[list[str]]
     """Path, label and reason."""
+    digests: list[str]
+    """Of each file's bytes."""
 
 
 @dataclass(frozen=True)

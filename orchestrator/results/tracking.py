@@ -21,6 +21,7 @@ from orchestrator.files import replacing
 from orchestrator.hashing import key_of
 from orchestrator.ledger.records import ArmRecord, StudyRecord, Trial
 from orchestrator.ledger.standings import in_order, ranking
+from orchestrator.results.relocation import ARTIFACTS, STORE
 from orchestrator.results.rows import arm_figures, cell, final_scores
 
 CURVES = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "val_macro_f1", "lr", "seconds")
@@ -32,14 +33,25 @@ RUN_STATUS = {
     "interrupted": "SCHEDULED",
 }
 METRICS_PER_CALL = 800
+LONGEST_NAME = 250
 
 
 def tracking_uri(folder: Path) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(folder / "mlflow.db")
+    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(folder / STORE)
 
 
 def _sqlite_uri(file: Path) -> str:
     return f"sqlite:///{quote(str(file))}"
+
+
+def _forget_stores(folder: Path) -> None:
+    """MLflow keeps a store open for the life of the process, also after a notebook has deleted its folder."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    from mlflow.tracking._tracking_service.utils import _tracking_store_registry
+
+    _tracking_store_registry._get_store_with_resolved_uri.cache_clear()
+    for uri in [uri for uri in SqlAlchemyStore._engine_map if uri.startswith(f"{_sqlite_uri(folder)}/")]:
+        SqlAlchemyStore._engine_map.pop(uri).dispose()
 
 
 class Tracker:
@@ -50,14 +62,15 @@ class Tracker:
         self.study, self.beat = study, beat
         self.arms = {arm.id: arm for arm in study.arms + study.superseded_arms}
         embedded = not os.environ.get("MLFLOW_TRACKING_URI")
-        if embedded and not (study.folder / "mlflow.db").exists():
+        if embedded and not (study.folder / STORE).exists():
+            _forget_stores(study.folder)
             # MLflow cannot open a store whose creation was cut short.
-            with replacing(study.folder / "mlflow.db") as scratch:
+            with replacing(study.folder / STORE) as scratch:
                 MlflowClient(_sqlite_uri(scratch)).search_experiments()
         self.client = MlflowClient(tracking_uri(study.folder))
         # A server keeps artifacts itself. With a bare database they would land in the working folder.
         self.served = tracking_uri(study.folder).startswith(("http", "databricks"))
-        self.experiment = self._experiment(None if self.served else (study.folder / "mlartifacts").as_uri())
+        self.experiment = self._experiment(None if self.served else (study.folder / ARTIFACTS).as_uri())
         self.runs: dict[str, tuple[str, dict[str, str]]] = {}
         self.find_runs()
 
@@ -92,7 +105,7 @@ class Tracker:
         status = "interrupted" if trial.status == "running" and not live else trial.status
         tags = {
             "mlflow.parentRunId": self.arm_run(arm),
-            "mlflow.runName": f"{trial.stage} {trial.number} of {arm.name}",
+            "mlflow.runName": f"{trial.stage} {trial.number} of {arm.name}"[:LONGEST_NAME],
             "trial": trial.id,
             "arm": arm.name,
             "stage": trial.stage,
@@ -130,11 +143,11 @@ class Tracker:
         return tags.get("orchestrate.status") in ("FINISHED", "KILLED", "FAILED")
 
     def arm_run(self, arm: ArmRecord) -> str:
-        return self._run(f"arm {arm.id}", {"mlflow.runName": arm.name}, time.time())
+        return self._run(f"arm {arm.id}", {"mlflow.runName": arm.name[:LONGEST_NAME]}, time.time())
 
     def _sync_arm(self, arm: ArmRecord, status: str, figures: dict[str, Any], tuned: dict[str, Any]) -> None:
         tags = {
-            "mlflow.runName": arm.name,
+            "mlflow.runName": arm.name[:LONGEST_NAME],
             "arm": arm.name,
             "cohort": arm.cohort,
             "status": status,

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from orchestrator.scheduling.machine import Machine
-from orchestrator.scheduling.networks import Network
+from orchestrator.scheduling.networks import Arms, Network
 from orchestrator.scheduling.shape import Shape, workers_on_cards
 from orchestrator.study.arms import Arm
 from orchestrator.study.document import Document
@@ -34,8 +34,8 @@ class Capacity:
     resident_bytes: float = 0
 
     def micro_batch(self, networks: list[Network]) -> int:
-        """The most images that fit at once. A card holds activations in half precision."""
-        scale = 0.5 if self.shape.gpus else 1
+        """The most images that fit at once. A card holds activations in half precision, if that is allowed."""
+        scale = 0.5 if self.shape.gpus and all(net.recipe.precision == "mixed" for net in networks) else 1
         fits = [(self.memory - _fixed_bytes(net)) / (_image_bytes(net) * scale) for net in networks]
         return max(2, int(min(fits)))
 
@@ -45,9 +45,6 @@ class Capacity:
         each += "s" * ((shape.gpus or shape.cpus) > 1)
         text = f"1 worker with {each}" if count == 1 else f"{count} workers with {each} each"
         return text + (f", {shape.workers} to a trial" if shape.workers > 1 else "")
-
-
-Arms = list[tuple[Arm, list[Network]]]
 
 
 def fit(study: Study, written: Document, arms: Arms, machines: list[Machine], on_cluster: bool) -> Capacity:

@@ -24,7 +24,7 @@ SWITCHES = {
     # Each log would otherwise grow to 3 GB, fed by pages of statistics every minute.
     "RAY_ROTATION_MAX_BYTES": str(2 * 2**20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
-    "RAY_event_stats_print_interval_ms": "-1",
+    "RAY_event_stats_print_interval_ms": "86400000",  # At -1, which means never, the GCS takes a whole core.
     "RAY_process_group_cleanup_enabled": "0",  # Workers stay in the janitor's group.
 }
 

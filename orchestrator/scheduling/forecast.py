@@ -23,7 +23,7 @@ class Forecast:
 
     def hear(self, trial: Trial, update: Update) -> None:
         self.images[trial.arm] += update.images
-        self.seconds[trial.arm] += update.seconds
+        self.seconds[trial.arm] += update.seconds if update.images else 0
         self.into_epoch[trial.id] = 0 if update.epochs else self.into_epoch[trial.id] + update.images
         if trial.status != "running":
             del self.into_epoch[trial.id]

@@ -1,12 +1,16 @@
 """What this machine offers."""
 
+import os
 import platform
+import re
 import shutil
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
+from orchestrator.errors import UserError
 from orchestrator.scheduling.embedded import usable_cpus_and_memory
+from orchestrator.terminal.console import say
 
 LIBRARIES = (
     "orchestrate",
@@ -56,6 +60,16 @@ def _cards() -> tuple[tuple[str, int], ...]:
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return tuple(
-        (card.name, card.total_memory) for card in map(torch.cuda.get_device_properties, range(count))
-    )
+    if not count and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        say(
+            f"torch {torch.__version__} finds no GPU here. If there is one, install a build that suits its driver."
+        )
+    cards = list(map(torch.cuda.get_device_properties, range(count)))
+    oldest = min(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))), default=0)
+    for card in cards:
+        if 10 * card.major + card.minor < oldest:
+            raise UserError(
+                f"The {card.name} is too old for this build of torch ({torch.__version__}). Install a build for "
+                "an older CUDA, or hide the card with CUDA_VISIBLE_DEVICES."
+            )
+    return tuple((card.name, card.total_memory) for card in cards)

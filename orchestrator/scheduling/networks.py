@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from orchestrator.data.preprocess import preprocessor
 from orchestrator.errors import UserError
 from orchestrator.hashing import stored_digest
-from orchestrator.study.arms import Arm
+from orchestrator.study.arms import Arm, expand
 from orchestrator.study.document import Document
 from orchestrator.study.recipe import Recipe
-from orchestrator.training.facts import Facts, UnusableSetting, facts
+from orchestrator.study.schema import Study
+from orchestrator.training.facts import Facts, UnusableSetting, facts, require_model
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Network:
     facts: Facts
     weights_key: str
     """Identifies the starting weights; empty from scratch."""
+
+
+Arms = list[tuple[Arm, list[Network]]]
 
 
 def network(recipe: Recipe) -> Network:
@@ -44,6 +48,22 @@ def checked_networks(arm: Arm, written: Document) -> list[Network]:
         return [network(recipe) for recipe in arm.variants()]
     except UnusableSetting as error:
         raise written.error(arm.places.get(error.setting, ()), f"in the arm '{arm.name}', {error}") from None
+
+
+def checked_arms(study: Study, written: Document, has_parts: bool) -> tuple[str, Arms]:
+    """The default split, and each arm with its networks."""
+    default_split = "given" if has_parts else "80/20"
+    arms = [(arm, checked_networks(arm, written)) for arm in expand(study, written, default_split)]
+    models = {arm.recipe.model for arm, _ in arms} | set(study.compare.get("model", ()))
+    for number, override in enumerate(study.overrides):
+        # One that matches no arm may be left over from a wider study, but a misspelt one would be lost in silence.
+        for model in sorted(set(override.when.get("model", ())) - models):
+            place = ("overrides", number, "when", "model")
+            try:
+                require_model(model)
+            except UnusableSetting as error:
+                raise written.error(place, str(error)) from None
+    return default_split, arms
 
 
 def _load_preprocessing(recipe: Recipe) -> None:

@@ -11,6 +11,7 @@ from orchestrator.ledger.standings import Standing, standing
 from orchestrator.scheduling.jobs import ReadyArm
 from orchestrator.scheduling.search import Search
 from orchestrator.study.schema import Study
+from orchestrator.training.job import OUT_OF_MEMORY, WORKER_DIED
 
 # Under a time limit, searching pauses when the missing first repeats would only just fit this many times.
 HURRY_MARGIN = 1.5
@@ -89,6 +90,9 @@ class Planner:
         lane.standing = standing(lane.ready.record, lane.trials, self.study.metric, self.study.repeats)
 
     def _lane(self, ready: ReadyArm, trials: list[Trial]) -> Lane:
+        for trial in trials:
+            if trial.error.startswith((OUT_OF_MEMORY, WORKER_DIED)):
+                trial.status, trial.error, trial.ended = "running", "", None
         now = standing(ready.record, trials, self.study.metric, self.study.repeats)
         return Lane(ready, trials, now, None if now.searched else Search(self.study, ready.arm, now.searches))
 

@@ -44,7 +44,7 @@ class Rank:
 
         torch.set_num_threads(threads)
         self.device = torch.device("cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu")
-        self.run_trial, self.team = run_trial, ALONE
+        self.run_trial, self.team, self.free_card = run_trial, ALONE, torch.cuda.empty_cache
         self.node, self.address = this_node(), ray.util.get_node_ip_address()
         self.notes = [f"Worker {os.getpid()} is on node {self.address} with GPUs {ray.get_gpu_ids()}"]
         self.courier = Courier(depot, self.notes) if depot else None
@@ -56,6 +56,7 @@ class Rank:
         """Drops the trial before, whether or not it had ended."""
         self.updates = self._updates(job) if job else iter(())
         gc.collect()
+        self.free_card()  # For the workers that share it.
 
     def step(self) -> Report:
         try:

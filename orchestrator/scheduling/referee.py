@@ -16,7 +16,7 @@ from orchestrator.ledger.store import Ledger
 from orchestrator.scheduling.jobs import Supplies
 from orchestrator.scheduling.planner import Lane, Planner
 from orchestrator.scheduling.search import first_judged_epoch
-from orchestrator.training.job import ANY_MERIT, CHECKPOINT_SECONDS, Job, Merit, Outcome, Update
+from orchestrator.training.job import ANY_MERIT, CHECKPOINT_SECONDS, WORKER_DIED, Job, Merit, Outcome, Update
 from orchestrator.training.metrics import scores
 
 log = logging.getLogger(__name__)
@@ -79,14 +79,14 @@ class Referee:
             self.ledger.save(
                 trial, len(update.epochs), update.outcome.predictions if update.outcome else None
             )
-        if update.outcome or prune:
-            self._release(lane, trial)
-        elif update.checkpoint:
+        if update.checkpoint and trial.status == "running":
             # After the ledger, so that a checkpoint never holds an epoch that the ledger lacks.
             self.checkpoints.save(trial, update.checkpoint)
             trial.safe_epochs = len(trial.epochs)
             self.ledger.save(trial)
             self.deaths.pop(trial.id, None)
+        if update.outcome or prune:
+            self._release(lane, trial)
         self._announce(trial, update)
         return trial.id in self.planner.running
 
@@ -100,7 +100,7 @@ class Referee:
             raise UserError(f"Workers die before they can train. The log in {self.ledger.folder} says why.")
         else:
             error = (
-                f"its worker died {MOST_DEATHS} times in a row; if memory ran out, set a smaller micro_batch"
+                f"{WORKER_DIED} {MOST_DEATHS} times in a row; if memory ran out, set a smaller micro_batch"
             )
             self.hear(trial, Update(outcome=Outcome("failed", error, error)))
 

@@ -83,12 +83,13 @@ class Search:
         return score + 1e-7 * tie_break / (1 - tie_break)
 
     def _pruner(self) -> optuna.pruners.BasePruner:
-        epochs = self.arm.extremes("epochs")
-        first, pruners = first_judged_epoch(min(epochs)), optuna.pruners
+        # By the longest trial. First asked at a later epoch, it would enter that score in the earlier rungs.
+        epochs = max(self.arm.extremes("epochs"))
+        first, pruners = first_judged_epoch(epochs), optuna.pruners
         return {
             "halving": pruners.SuccessiveHalvingPruner(first, REDUCTION),
             "median": pruners.MedianPruner(n_startup_trials=MEDIAN_NEEDS),
-            "hyperband": pruners.HyperbandPruner(first, max(epochs), REDUCTION),
+            "hyperband": pruners.HyperbandPruner(first, epochs, REDUCTION),
             "none": pruners.NopPruner(),
         }[self.settings.pruner]
 

@@ -4,13 +4,14 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ray import tune
+from ray import exceptions, tune
+from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
@@ -47,6 +48,18 @@ def _leaving_on_error() -> Iterator[None]:
         yield
     except Exception as error:
         raise _Leave from error
+
+
+def _losses_as_deaths() -> AbstractContextManager[object]:
+    """Tune would end the whole run when Ray kills a worker for memory, or a result is lost with its node."""
+    failed = RayActorManager._actor_task_failed
+
+    def as_death(manager: Any, tracked_actor_task: Any, exception: Exception) -> None:
+        if not isinstance(exception, exceptions.RayActorError | exceptions.RayTaskError):
+            exception = exceptions.RayActorError(error_msg=str(exception))
+        failed(manager, tracked_actor_task, exception)
+
+    return mock.patch.object(RayActorManager, "_actor_task_failed", as_death)
 
 
 @dataclass
@@ -178,7 +191,7 @@ def run_trials(
     # A crew's ranks hold the resources, and the actor that steps them holds none.
     bundles = [{}, *shape.bundles] if shape.ranks > 1 else shape.bundles
     try:
-        with mock.patch.dict(os.environ, TUNE_SWITCHES):
+        with mock.patch.dict(os.environ, TUNE_SWITCHES), _losses_as_deaths():
             tune.run(
                 Worker,
                 name="sweep",

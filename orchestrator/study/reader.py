@@ -43,8 +43,9 @@ def open_study(source: StudySource, data: Any = None, assignments: Sequence[str]
     else:
         raise UserError(f"No study file at {source}. Give a YAML file, or one of: {', '.join(bundled())}.")
     if data is not None:
-        written.put(("data",), dict(data) if isinstance(data, Mapping) else str(data), "--data")
-    for assignment in assignments:
+        value = document.from_mapping(data).content if isinstance(data, Mapping) else str(data)
+        written.put(("data",), value, "--data")
+    for assignment in [assignments] if isinstance(assignments, str) else assignments:
         written.set(assignment)
     return written
 
@@ -103,6 +104,10 @@ _SYNONYMS = {"learning_rate": "lr", "img_size": "image_size", "pretrained": "ini
 
 
 def _value(written: Document, place: Place, setting: str, value: Any) -> Any:
+    if callable(value):
+        raise written.error(
+            place, "workers cannot be sent a function. Save it in a file, and write file.py:function."
+        )
     if isinstance(value, list) and setting != "split":
         raise written.error(
             place, f"{setting} takes one value here. To try several, move it to compare or search."

@@ -9,8 +9,9 @@ from orchestrator.cache import cached
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.study.recipe import Recipe
+from orchestrator.terminal.console import say
 
-VERSION = 1
+VERSION = 2
 
 
 class UnusableSetting(UserError):
@@ -33,10 +34,23 @@ class Facts:
     url: str | None
 
 
+def require_model(model: str) -> None:
+    """Raises UnusableSetting if timm does not know the name."""
+
+    def look_up(path: Path) -> None:
+        from orchestrator.training.probe import config_of
+
+        config_of(model)
+        path.touch()
+
+    cached("models", key_of(version("timm"), model), look_up)
+
+
 def facts(recipe: Recipe, weights_key: str) -> Facts:
     """Raises UnusableSetting if the recipe's network cannot be built, or cannot take its image size."""
 
     def find_out(path: Path) -> None:
+        say(f"Trying out {recipe.model} ...")
         from orchestrator.training.probe import probe
 
         path.write_text(json.dumps(asdict(probe(recipe))))

@@ -35,6 +35,7 @@ def features(
     identity = (VERSION, pixels.stem, recipe.model, weights_key, recipe.separable, reading)
     views = [PLAIN, *range(recipe.views if recipe.augmentation != Augmentation() else 0)]
     shape = (len(images.pixels), *backbone.shape)
+    piece = max(2, 64 * 224**2 // images.pixels.shape[1] ** 2) if device.type == "cuda" else 8
 
     @cache
     def folded() -> nn.Module:
@@ -48,7 +49,8 @@ def features(
             key_of(identity, view, view != PLAIN and (recipe.augmentation.model_dump(), recipe.precision))
             + ".npy"
         )
-        write = partial(write_array, shape=shape, dtype=dtype, rows=_computed(folded, images, view, half))
+        computed = _computed(folded, images, view, half, piece)
+        write = partial(write_array, shape=shape, dtype=dtype, rows=computed)
         return store("features", name, write, math.prod(shape) * dtype.itemsize, wait)
 
     begun = [entry(view, wait=False) for view in views]
@@ -59,12 +61,12 @@ def features(
 
 @torch.no_grad()
 def _computed(
-    folded: Callable[[], nn.Module], images: Images, view: int, half: torch.dtype | None
+    folded: Callable[[], nn.Module], images: Images, view: int, half: torch.dtype | None, piece: int
 ) -> Iterator[np.ndarray]:
     device, count = images.device, len(images.pixels)
     backbone = folded()
     random = None if view == PLAIN else np.random.default_rng(seed_of("view", view))
-    for rows in parted(np.arange(count), 64 if device.type == "cuda" else 8):
+    for rows in parted(np.arange(count), piece):
         batch = images.batch(rows, draw(random, len(rows)) if random else None)
         with precision.mixed(device, half) if half else precision.full(device):
             computed = backbone(batch)

@@ -13,6 +13,8 @@ from orchestrator.training.metrics import merit
 Merit = tuple[float, float]
 ANY_MERIT = (-np.inf, -np.inf)
 CHECKPOINT_SECONDS = 60.0
+# Errors that begin so may be the machine's fault, so the next run tries those trials again.
+OUT_OF_MEMORY, WORKER_DIED = "out of GPU memory", "its worker died"
 
 
 @dataclass(frozen=True)

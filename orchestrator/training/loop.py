@@ -55,6 +55,8 @@ class Trainer:
         # A head on stored features is too small to gain from half precision or shortcuts.
         on_images = isinstance(inputs, Images)
         self.half = precision.half_type(device, job.recipe.precision) if on_images else None
+        if team.summed(torch.tensor(int(self.half is torch.float16))):
+            self.half = torch.float16  # Ranks on unlike cards must all scale their gradients, or none.
         self.images_on_cpu = on_images and device.type == "cpu"
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.half is torch.float16)
         self.average = Average(network) if job.recipe.average else None

@@ -103,6 +103,19 @@ def _backbone(
 _pretrained = lru_cache(maxsize=2)(_backbone)
 
 
+def unloaded(recipe: Recipe) -> list[str]:
+    """The tensors that the recipe's `weights` leave random. timm skips them in silence once the classes differ."""
+    assert recipe.image_size
+    loads = []
+    for seed in range(2):
+        torch.manual_seed(seed)
+        backbone, dense_layers = _backbone(
+            recipe.model, recipe.head, False, recipe.image_size, recipe.weights
+        )
+        loads.append(backbone.net.state_dict() | (dense_layers.state_dict() if dense_layers else {}))
+    return [name for name, tensor in loads[0].items() if not torch.equal(tensor, loads[1][name])]
+
+
 def _head(
     recipe: Recipe, shape: tuple[int, ...], dense_layers: nn.Module | None, classes: int
 ) -> nn.Sequential:

@@ -1,7 +1,9 @@
 """A recipe's optimiser and its schedule."""
 
 import math
+from itertools import chain
 
+import torch
 from torch import nn, optim
 
 from orchestrator.study.recipe import Recipe
@@ -24,7 +26,11 @@ def optimizer_for(recipe: Recipe, network: nn.Module, head: nn.Module) -> optim.
         {"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in groups.items()
     ]
     if recipe.optimizer == "sgd":
-        return optim.SGD(options, momentum=recipe.momentum, fused=True)
+        sgd = optim.SGD(options, momentum=recipe.momentum, fused=True)
+        # Left to torch, these stay uninitialised when a first step in float16 overflows and is skipped.
+        for parameter in chain(*groups.values()) if recipe.momentum else ():
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd
     adam = optim.AdamW if recipe.optimizer == "adamw" else optim.Adam
     return adam(options, betas=(recipe.momentum, 0.999), fused=True)
 

@@ -1,7 +1,9 @@
 """Pretrained weights as a local file. The driver fetches them, so that workers need no network."""
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import urlopen
 
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
@@ -32,10 +34,12 @@ def fetch(model: str, facts: Facts) -> str:
 
 def _from_url(model: str, url: str) -> str:
     def download(path: Path) -> None:
-        from torch.hub import download_url_to_file
-
         say(f"Downloading the pretrained weights of {model} from {url} ...")
-        download_url_to_file(url, str(path), progress=False)
+        # Torch's own downloader would wait for ever, and takes half a file for a whole one.
+        with urlopen(url, timeout=60) as reply, path.open("wb") as file:
+            shutil.copyfileobj(reply, file)
+            if reply.length:
+                raise ConnectionError("the download was cut short")
 
     name = key_of(url) + Path(url).suffix
     if huggingface_hub.constants.HF_HUB_OFFLINE and not is_cached("weights", name):

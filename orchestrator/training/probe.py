@@ -9,11 +9,11 @@ from torch import Tensor
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study.recipe import EVERYDAY_NAMES, Recipe
 from orchestrator.training.facts import Facts, UnusableSetting
-from orchestrator.training.model import Classifier, build, count_parameters
+from orchestrator.training.model import Classifier, build, count_parameters, unloaded
 
 
 def probe(recipe: Recipe) -> Facts:
-    config = _config(recipe.model)
+    config = config_of(recipe.model)
     size = recipe.image_size or config.input_size[-1]
     with torch.random.fork_rng(devices=[]):
         model = _built(recipe.replace(image_size=size), config.input_size[-1])
@@ -32,7 +32,7 @@ def probe(recipe: Recipe) -> Facts:
     )
 
 
-def _config(model: str) -> timm.models.PretrainedCfg:
+def config_of(model: str) -> timm.models.PretrainedCfg:
     if not timm.is_model(model):
         advice = (
             did_you_mean(model, [*timm.list_models(), *EVERYDAY_NAMES]) or "timm.list_models() names them."
@@ -57,7 +57,8 @@ def _built(recipe: Recipe, own_size: int) -> Classifier:
 
 def _try_weights(recipe: Recipe) -> None:
     try:
-        build(recipe, 2, recipe.weights)
+        if missing := unloaded(recipe):
+            raise ValueError(f"it lacks {len(missing)} of that network's tensors, such as {missing[0]}")
     except Exception as error:  # Each file format fails in its own way.
         problem = f"{recipe.weights} does not hold weights of timm's {recipe.model} ({_first_line(error)})."
         raise UnusableSetting("weights", f"{problem} Give its state dict as .safetensors or .pth.") from None

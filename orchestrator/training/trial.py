@@ -17,7 +17,7 @@ from orchestrator.errors import UserError
 from orchestrator.training import precision
 from orchestrator.training.features import Store, features
 from orchestrator.training.inputs import Images
-from orchestrator.training.job import Epoch, Job, Outcome, Predictions, Update
+from orchestrator.training.job import OUT_OF_MEMORY, Epoch, Job, Outcome, Predictions, Update
 from orchestrator.training.loop import Diverged, Trainer
 from orchestrator.training.model import Classifier, build, count_parameters
 from orchestrator.training.team import ALONE, Team
@@ -29,17 +29,10 @@ LONGEST_PAUSE_SECONDS = 900
 """Or one stall of the disk, or a laptop's sleep, would put off the next checkpoint for hours."""
 
 
-def run_trial(
-    job: Job,
-    device: torch.device,
-    checkpoint_seconds: float | None = None,
-    team: Team = ALONE,
-    store: Store = cached,
-) -> Iterator[Update]:
+def run_trial(job: Job, device: torch.device, team: Team = ALONE, store: Store = cached) -> Iterator[Update]:
     """The last update holds the outcome. Trouble with the machine is raised, since it is no fault of the trial."""
-    interval = job.checkpoint_seconds if checkpoint_seconds is None else checkpoint_seconds
     try:
-        yield from _updates(job, device, interval, team, store)
+        yield from _updates(job, device, team, store)
     except (OSError, MemoryError, UserError, torch.AcceleratorError):
         raise
     except Exception as error:
@@ -62,11 +55,12 @@ def start(
     return model, trainer
 
 
-def _updates(
-    job: Job, device: torch.device, checkpoint_seconds: float, team: Team, store: Store
-) -> Iterator[Update]:
+def _updates(job: Job, device: torch.device, team: Team, store: Store) -> Iterator[Update]:
     sent = saved = team.now()
     model, trainer = start(job, device, team, store)
+    if (ready := team.now()) - sent > UPDATE_SECONDS:  # Computing features says nothing of the pace to come.
+        yield Update(seconds=ready - sent)
+        sent = saved = ready
     update, pause = Update(), 0.0
     for event in trainer.run():
         now, wait, saving = team.now(), False, False
@@ -75,7 +69,8 @@ def _updates(
             if trainer.finished:
                 break
             # Save now if waiting for one more epoch would leave too much work at risk.
-            saving = now - saved + event.seconds > checkpoint_seconds and now - saved >= pause
+            saving = now - saved + event.seconds > job.checkpoint_seconds and now - saved >= pause
+            saving = saving or bool(job.deadline and now + event.seconds > job.deadline)
             update.checkpoint = _serialised(trainer) if saving and not team.rank else None
             wait = saving or (job.judged_from is not None and event.epoch >= job.judged_from)
         else:
@@ -148,5 +143,5 @@ def _cause(error: Exception) -> str:
     if isinstance(error, Diverged):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):
-        return "out of GPU memory; set a smaller micro_batch, or give each worker more of the card"
+        return f"{OUT_OF_MEMORY}; run again when the card is free, or set a smaller micro_batch"
     return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -65,14 +65,26 @@ def test_the_background_test_sees_only_the_border(tmp_path, telling):
     "names",
     [
         ["rust/IMG_4575.JPG", "rust/IMG_4575_4.JPG", "rust/IMG_4575 (2).jpg", "rust/IMG_4575_crop.png"],
-        ["rust/a_Plant-3.jpg", "rust/b_Plant-3.jpg"],
         ["rust/x_jpg.rf.0a.jpg", "rust/x_jpg.rf.1b.jpg"],
     ],
 )
-def test_names_that_hint_at_groups_give_a_pattern_that_works(tmp_path, names):
-    write(tmp_path, [*class_paths(numbers=range(4)), *names, "rust/IMG_4576.JPG"])
+def test_variants_of_one_photo_are_a_group_unless_that_is_turned_off(tmp_path, names):
+    write(tmp_path, [*class_paths(numbers=range(4)), *names, "rust/IMG_4576.JPG", "healthy/IMG_4575_5.JPG"])
+    found = read(tmp_path)
+    assert grouped_names(found) == [{name[5:] for name in names}] and not found.known_leaf_share
+    assert "group_pattern: none" in found.notes[-1] and found.notes[-1] in describe(audit(spec(tmp_path)))
+    assert grouped_names(read(tmp_path, group_pattern="none")) == []
+
+
+def test_a_days_photos_are_no_variants(tmp_path):
+    write(tmp_path, [*class_paths(numbers=range(4)), *(f"rust/20240501_{n}.jpg" for n in range(30))])
+    assert grouped_names(read(tmp_path)) == []
+
+
+def test_names_that_hint_at_groups_give_a_pattern_that_works(tmp_path):
+    write(tmp_path, [*class_paths(numbers=range(4)), "rust/a_Plant-3.jpg", "rust/b_Plant-3.jpg"])
     pattern = audit(spec(tmp_path))["group_hints"][0]["group_pattern"]
-    assert grouped_names(read(tmp_path, group_pattern=pattern)) == [{name[5:] for name in names}]
+    assert grouped_names(read(tmp_path, group_pattern=pattern)) == [{"a_Plant-3.jpg", "b_Plant-3.jpg"}]
     assert started(spec(tmp_path), tmp_path / "study.yaml")["data"] == {
         "source": ".",
         "group_pattern": pattern,

@@ -105,7 +105,7 @@ def test_a_wrong_checksum_is_refused_and_not_kept(hub):
 
 def test_offline_the_message_gives_the_ways_out(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(UserError, match=r"--data FOLDER.*--data demo"):
+    with pytest.raises(UserError, match=r"--set data.source=FOLDER.*--data demo"):
         read("plantvillage")
     assert hub.asked == []
 

@@ -39,6 +39,8 @@ def test_chillis_doubly_labelled_photo_is_left_out_and_named(real_images):
         "powdery_mildew/IMG_5540.JPG",
     ]
     assert len(found) == 108 and "IMG_5540.JPG" in found.notes[0]
+    crops = {path: group for path, group in zip(found.paths, found.groups, strict=True) if "IMG_4575" in path}
+    assert len(crops) > 1 and len(set(crops.values())) == 1 and len(set(found.groups)) > 80
 
 
 def test_no_known_plantvillage_leaf_straddles_and_none_is_chained_to_another(real_images):

@@ -1,5 +1,6 @@
 """Folders and zips, as users have them."""
 
+import errno
 import shutil
 import unicodedata
 import zipfile
@@ -55,6 +56,26 @@ def test_a_study_folder_inside_the_data_is_no_class(tmp_path, clean):
 def test_wrapper_folders_are_stepped_through(tmp_path, clean, prefix):
     assert read(write(tmp_path / "data", class_paths(prefix))).fingerprint == read(clean).fingerprint
     assert read(zipped(clean, tmp_path / "data.zip", prefix)).fingerprint == read(clean).fingerprint
+
+
+def test_divided_data_beside_photos_without_labels(tmp_path):
+    root = write(
+        with_parts(tmp_path, "set/set/train/", "set/set/valid/"), ["test/test/1.jpg", "test/test/2.jpg"]
+    )
+    found = read(root)
+    assert (found.classes, len(found), set(found.given)) == (("healthy", "rust"), 14, {"train", "test"})
+    assert [item.reason for item in found.excluded] == ["no label"] * 2
+
+
+def test_a_passing_read_error_is_not_remembered(tmp_path, monkeypatch):
+    def stale(*_, **__):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    root = write(tmp_path, class_paths())
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="cannot be read now"):
+        patch.setattr("orchestrator.data.inspection.open", stale, raising=False)
+        read(root)
+    assert len(read(root)) == 12
 
 
 def test_subfolders_belong_to_their_class(tmp_path, clean):

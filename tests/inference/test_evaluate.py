@@ -7,7 +7,7 @@ from sklearn.metrics import accuracy_score, f1_score
 from orchestrator import UserError, load_model
 from orchestrator.inference.evaluation import match_classes
 from orchestrator.ledger.standings import ranking, winner
-from orchestrator.ledger.store import open_ledger
+from orchestrator.ledger.store import open_ledger, read_study
 from tests.data.pictures import write
 
 
@@ -20,6 +20,15 @@ def test_the_winners_test_images_give_the_winners_score(study, tmp_path, orchest
             shutil.copy(images.files[row], tmp_path / images.paths[row])
     scores = json.loads(orchestrate("evaluate", study, tmp_path, "--json").out)["scores"]
     assert scores == trial.test | {"loss": pytest.approx(trial.test["loss"], abs=1e-5)}
+
+
+def test_training_images_are_told_from_the_rest_wherever_they_are(study, tmp_path, orchestrate):
+    moved = shutil.copytree(study.parent / "images", tmp_path / "moved")
+    result = json.loads(orchestrate("evaluate", study, moved, "--json").out)
+    trial = winner(ranking(read_study(study))).model
+    assert (result["images"], result["seen"]) == (60, 48)
+    assert result["unseen_scores"] == pytest.approx(trial.test, abs=1e-5)
+    assert "on the 12 images that the model has not seen" in orchestrate("evaluate", study, moved).out
 
 
 def test_classes_are_matched_by_name_and_the_rest_reported(study, tmp_path, orchestrate):

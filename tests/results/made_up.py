@@ -85,7 +85,7 @@ class MadeUp:
         files = [str(folder / f"{label}.png") for label in labels]
         excluded = [[f"{self.classes[0]}/half.jpg", self.classes[0], "unreadable: truncated"]]
         return ImageRecords(
-            list(self.classes), paths, files, labels.tolist(), groups.tolist(), parts, excluded
+            list(self.classes), paths, files, labels.tolist(), groups.tolist(), parts, excluded, paths
         )
 
     def _run(self, ledger, arm, labels, test):

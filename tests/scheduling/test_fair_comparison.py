@@ -174,3 +174,10 @@ def test_8_the_same_study_gives_the_same_numbers(toy_images, tmp_path):
     )
     pd.testing.assert_frame_equal(first, second, check_exact=True)
     assert first.val_loss.iloc[-1] != other.val_loss.iloc[-1]
+
+
+def test_5_a_short_trial_is_not_judged_against_a_long_ones_later_epoch(toy_images, tmp_path):
+    search = {"epochs": [5, 50], "dropout": [0.1, 0.2, 0.3]}
+    study = toy_study(toy_images, search=search, sampler="grid", repeats=0)
+    results, _ = sweep_here(study, tmp_path, scripted(lambda job, epoch: epoch / 100))
+    assert set(results.trials.status) == {"complete"}

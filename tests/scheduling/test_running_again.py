@@ -4,6 +4,7 @@ import itertools
 import shutil
 import sqlite3
 import time
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -12,7 +13,10 @@ from orchestrator.errors import UserError
 from orchestrator.ledger.models import read_card
 from orchestrator.ledger.store import read_study
 from orchestrator.scheduling.capacity import Capacity
+from orchestrator.training.job import OUT_OF_MEMORY, Outcome, Update
+from orchestrator.training.loop import Trainer
 from orchestrator.training.trial import run_trial
+from tests.data.pictures import class_paths, write
 from tests.scripted import by_dropout, scripted
 from tests.toys import CPU, sweep_here, toy_study
 
@@ -160,7 +164,7 @@ def test_a_time_limit_leaves_a_tested_model(toy_images, tmp_path, monkeypatch):
 
 def test_a_time_limit_inside_the_first_trial_leaves_its_best_epoch(toy_images, tmp_path, monkeypatch):
     def late(job):
-        for update in run_trial(job, CPU, checkpoint_seconds=0):
+        for update in run_trial(replace(job, checkpoint_seconds=0), CPU):
             if update.epochs:
                 monkeypatch.setattr(time, "time", lambda: job.deadline + 1)
             yield update
@@ -200,3 +204,38 @@ def test_an_arm_has_a_model_while_its_new_best_recipe_awaits_its_repeat(toy_imag
     with pytest.raises(KeyboardInterrupt):
         ran(study | {"trials": 3}, tmp_path, stopping_after(4, scripted(lambda job, epoch: 0.9)))
     assert read_card(tmp_path / "model").trial == 3
+
+
+def test_the_last_epoch_before_a_time_limit_is_kept(toy_images, tmp_path, monkeypatch):
+    validate, clock = Trainer._validate, time.time
+
+    def an_hour_long(*arguments):
+        now = time.time()
+        monkeypatch.setattr(time, "time", lambda: now + 3600)
+        return validate(*arguments)
+
+    monkeypatch.setattr(Trainer, "_validate", an_hour_long)
+    for kept in (1, 2):
+        monkeypatch.setattr(time, "time", clock)
+        sweep_here(toy_study(toy_images, {"epochs": 3}, time_limit="30m"), tmp_path)
+        assert [trial.safe_epochs for trial in read_study(tmp_path).trials] == [kept]
+
+
+def test_a_trial_that_met_a_full_card_is_tried_again_and_a_diverged_one_is_not(toy_images, tmp_path):
+    errors = ["diverged in epoch 1", f"{OUT_OF_MEMORY}; run again"]
+    study = toy_study(toy_images, repeats=2)
+    sweep_here(study, tmp_path, lambda job: [Update(outcome=Outcome("failed", errors.pop()))])
+    results, jobs = sweep_here(study, tmp_path, by_dropout)
+    assert len(jobs) == 1 and results.trials.status.tolist() == ["complete", "failed"]
+
+
+@pytest.mark.parametrize(
+    ("train", "used"), [({}, 40), ({"split": "80/20"}, 46), ({"split": "given", "grouping": "none"}, 46)]
+)
+def test_copies_across_given_parts_are_dropped_only_where_they_would_leak(tmp_path, train, used):
+    write(
+        tmp_path / "data",
+        class_paths("train/", numbers=range(15)) + class_paths("test/", numbers=range(12, 20)),
+    )
+    _, [(_, job)] = sweep_here(toy_study(tmp_path / "data", train), tmp_path / "out", by_dropout)
+    assert len(job.train) + len(job.validation) + len(job.test) == used

@@ -4,6 +4,7 @@ import sys
 from unittest import mock
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from orchestrator.driver.plan import make_plan
 from orchestrator.errors import UserError
@@ -27,6 +28,31 @@ def test_a_network_that_cannot_train_is_refused_with_its_arm(toy_images, train, 
         make_plan(toy_study(toy_images, train, compare={"epochs": [1]}))
     assert "in the arm 'epochs=1'" in str(refusal.value)
     assert said in str(refusal.value)
+
+
+@pytest.mark.parametrize("kept", [lambda name: f"backbone.{name}", lambda name: name.replace("layer4", "x")])
+def test_weights_that_leave_part_of_the_network_random_are_refused(toy_images, toy_weights, tmp_path, kept):
+    save_file(
+        {kept(name): value for name, value in load_file(toy_weights).items()}, tmp_path / "w.safetensors"
+    )
+    with pytest.raises(UserError, match=r"does not hold weights of timm's test_resnet \(it lacks"):
+        make_plan(toy_study(toy_images, {"init": "transfer", "weights": str(tmp_path / "w.safetensors")}))
+
+
+def test_a_misspelt_model_in_an_override_is_refused_and_an_unused_one_is_not(toy_images):
+    def plan(model):
+        return make_plan(toy_study(toy_images, overrides=[{"when": {"model": model}, "skip": True}]))
+
+    assert len(plan("vgg16").arms) == 1
+    with pytest.raises(UserError, match="Did you mean 'test_resnet'"):
+        plan("test_resnt")
+
+
+def test_what_a_notebook_passes(toy_images):
+    plan = make_plan(toy_study("demo"), data={"source": toy_images}, sets="repeats=7")
+    assert (plan.images, plan.study.repeats) == (60, 7)
+    with pytest.raises(UserError, match="Save it in a file"):
+        make_plan(toy_study(toy_images, {"preprocess": abs}))
 
 
 @pytest.mark.parametrize("resource", ["cpus", "gpus"])

@@ -113,16 +113,19 @@ def test_a_killed_worker_sigterm_and_kill_9_lose_nothing(toy_images, tmp_path):
 
 def test_the_python_api_twice_in_one_process_and_a_second_store(toy_images, tmp_path):
     script = f"""
-import os, ray, orchestrator
+import os, shutil, ray, orchestrator
 study = {toy_study(toy_images)!r}
-first, second = (orchestrator.sweep(study, out=out) for out in "ab")
+second = orchestrator.sweep(study, out="a")
+shutil.rmtree("a")
+first = orchestrator.sweep(study, out="a")
 assert first.trials.val_loss.tolist() == second.trials.val_loss.tolist() and first.summary.n[0] == 1
 os.environ["MLFLOW_TRACKING_URI"] = "sqlite:///{tmp_path}/mlflow.db"
 assert orchestrator.sweep(study, out="a").trials.equals(first.trials)
 """
     done = traced([sys.executable, "-c", script], tmp_path)
     assert done.returncode == 0, done.stderr
-    assert [run.data.tags["status"] for run in mlflow_runs(tmp_path)[1]] == ["complete"]
+    for store in (tmp_path / "a", tmp_path):
+        assert [run.data.tags["status"] for run in mlflow_runs(store)[1]] == ["complete"]
     assert_loopback_only(tmp_path)
 
 

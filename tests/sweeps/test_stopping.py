@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import time
 
 import pandas as pd
@@ -24,6 +25,18 @@ from tests.toys import command, toy_study
 
 pytestmark = pytest.mark.slow
 SLOW_CODE = "import time\n\ndef slow(image):\n    time.sleep(0.3)\n    return image\n"
+# One step of one trial ends as it does when Ray's memory monitor strikes.
+OUT_OF_MEMORY = """
+import orchestrator.cli, orchestrator.scheduling.embedded, ray
+get, strikes = ray.get, [ray.exceptions.OutOfMemoryError("killed by the memory monitor")]
+def striking(*arguments, **options):
+    result = get(*arguments, **options)
+    if isinstance(result, dict) and "report" in result and strikes:
+        raise strikes.pop()
+    return result
+ray.get = striking
+orchestrator.cli.main()
+"""
 
 
 def ctrl_c(sweep):
@@ -109,3 +122,11 @@ def test_a_sweep_whose_ray_dies_ends_and_says_so(toy_images, tmp_path, name):
     said = (tmp_path / "said").read_text()
     assert status == 2 and "the same command" in said and "Traceback" not in said
     assert pd.read_csv(out / "trials.csv").status.tolist() == ["complete"] * len(finished(out))
+
+
+def test_workers_that_ray_kills_for_memory_are_replaced(toy_images, tmp_path):
+    arguments = command(toy_study(toy_images, {"epochs": 20}, repeats=2), tmp_path)
+    with started([sys.executable, "-c", OUT_OF_MEMORY, *arguments[3:]]) as sweep:
+        assert sweep.wait() == 0
+    assert "lost its worker" in (tmp_path / "out/sweep.log").read_text()
+    assert [trial.status for trial in finished(tmp_path / "out")] == ["complete"] * 2

@@ -47,7 +47,7 @@ def test_pieces_add_up_to_the_whole_batch(tmp_path):
 def test_a_resumed_trial_ends_as_an_uninterrupted_one(tmp_path, schedule):
     job = toy_job(tmp_path, {"epochs": 4, "schedule": schedule}, send_model_above=ANY_MERIT)
     epochs, outcome = finish(job)
-    first = next(update for update in run_trial(job, CPU, checkpoint_seconds=0) if update.checkpoint)
+    first = next(update for update in run_trial(replace(job, checkpoint_seconds=0), CPU) if update.checkpoint)
     rest, resumed = finish(replace(job, checkpoint=first.checkpoint))
     assert numbers(first.epochs + rest) == numbers(epochs)
     assert resumed.model == outcome.model

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from orchestrator.data.files import counted
 from orchestrator.ledger.standings import Standing
 from orchestrator.results.report.evidence import Comparison, Evidence
 from orchestrator.results.standings_text import METRIC_NAMES, score_text
+from orchestrator.terminal.wording import counted
 
 NAMED = 4
 FEW_REPEATS = 5

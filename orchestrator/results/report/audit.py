@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orchestrator.data.files import counted, some
+from orchestrator.data.listing import PARTS
 from orchestrator.results.report.evidence import Evidence
 from orchestrator.results.report.table import COUNT, Column, Table
-
-PARTS = ("train", "validation", "test")
+from orchestrator.terminal.wording import counted, some
 
 
 def audit_lines(evidence: Evidence) -> Iterator[str]:

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orchestrator.data.files import counted
 from orchestrator.ledger.standings import Standing
 from orchestrator.results.report.evidence import Evidence
 from orchestrator.results.report.table import COUNT, PERCENT, Column, Table
+from orchestrator.terminal.wording import counted
 from orchestrator.training.metrics import class_scores, confusion
 
 SCORES = ("precision", "recall", "F1")

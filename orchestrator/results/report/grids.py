@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.data.files import counted
 from orchestrator.hashing import key_of
 from orchestrator.ledger.standings import Standing
 from orchestrator.results.report.evidence import Evidence
@@ -15,6 +14,7 @@ from orchestrator.results.report.rankings import INTERVAL
 from orchestrator.results.report.table import COUNT, PERCENT, Column, Table
 from orchestrator.results.statistics import accuracy_interval
 from orchestrator.study.recipe import shown
+from orchestrator.terminal.wording import counted
 
 SPREAD = ("average", "minimum", "maximum")
 OWN_TEST_SETS = "The cohorts share no test image, so each arm is scored on its own test set."

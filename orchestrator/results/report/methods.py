@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from orchestrator.data.files import counted
 from orchestrator.ledger.records import Trial
 from orchestrator.results.report.effort import pruning_sentence
 from orchestrator.results.report.evidence import Evidence
 from orchestrator.results.standings_text import METRIC_NAMES
 from orchestrator.study.recipe import AUGMENTATIONS, shown
+from orchestrator.terminal.wording import counted
 
 SAMPLERS = {"tpe": "tree-structured Parzen estimator", "random": "random sampler", "grid": "grid sampler"}
 PRUNERS = {"halving": "successive halving", "median": "the median rule", "hyperband": "Hyperband"}

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from orchestrator.data.files import counted
 from orchestrator.ledger.standings import Standing
 from orchestrator.results.report.evidence import Comparison, Evidence, short_name
 from orchestrator.results.report.table import COUNT, DECIMAL, PERCENT, POINTS, SIGNED_POINTS, Column, Table
 from orchestrator.results.rows import arm_figures
 from orchestrator.results.standings_text import METRIC_NAMES
+from orchestrator.terminal.wording import counted
 
 INTERVAL = [Column("low", PERCENT, "95% interval"), Column("high", PERCENT, "95% interval")]
 DIFFERENCE = [

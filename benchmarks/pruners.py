@@ -1,0 +1,98 @@
+"""Epochs saved against winners lost, by replaying real learning curves through each pruner.
+
+    python benchmarks/pruners.py --data FOLDER_WITH_THE_SAMPLE_SETS --out FOLDER
+
+The curves come from an unpruned random search, which is kept in FOLDER and not trained again.
+"""
+
+import argparse
+import math
+import random
+from collections import deque
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from unittest import mock
+
+import optuna
+from workloads import DROPOUT, LR
+
+import orchestrator
+from orchestrator.driver.plan import make_plan
+from orchestrator.ledger.records import Trial
+from orchestrator.ledger.store import read_study
+from orchestrator.scheduling import search
+
+CURVES, TRIALS, DRAWS = 30, 20, 40
+PRUNERS, WARM_UPS, WORKERS = ("halving", "median", "hyperband"), (0.2, 0.3), (2,)
+
+
+def study_of(data: Path) -> dict:
+    """With many validation images, so that one of them more or less does not pick the winner."""
+    return {
+        "data": {"source": str(data / "plantvillage"), "classes": ["Tomato*"], "per_class": 60},
+        "train": {"model": "mobilenetv2_100", "image_size": 64, "epochs": 10, "split": "50/40/10"},
+        "compare": {"init": ["scratch", "transfer"]},
+        "search": {
+            "lr": {"low": LR[0], "high": LR[1], "log": True},
+            "dropout": {"low": DROPOUT[0], "high": DROPOUT[1]},
+            "batch_size": {"low": 16, "high": 64, "step": 8},
+        },
+        "trials": CURVES,
+        "repeats": 0,
+        "sampler": "random",
+        "pruner": "none",
+    }
+
+
+def replayed(judge: search.Search, curves: list[Trial], workers: int) -> tuple[float, float]:
+    """The share of the epochs that ran, and the validation accuracy that the winner lacks."""
+    trials = [
+        replace(curve, number=number, status="running", epochs=[]) for number, curve in enumerate(curves)
+    ]
+    waiting, running = deque(trials), deque()
+    while waiting or running:
+        while waiting and len(running) < workers:
+            running.append(waiting.popleft())
+            judge.ask(running[-1].number)
+        trial = running.popleft()
+        whole = curves[trial.number].epochs
+        trial.epochs = whole[: len(trial.epochs) + 1]
+        pruned = judge.should_prune(trial)
+        if pruned or trial.epochs == whole:
+            trial.status = "pruned" if pruned else "complete"
+            judge.tell(trial)
+        else:
+            running.append(trial)
+    winner = max(trial.best.val_accuracy for trial in trials if trial.status == "complete")
+    ran, offered = (sum(len(trial.epochs) for trial in each) for each in (trials, curves))
+    return ran / offered, max(curve.best.val_accuracy for curve in curves) - winner
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds the sample sets")
+    parser.add_argument("--out", type=Path, required=True)
+    args = parser.parse_args()
+    orchestrator.sweep(study := study_of(args.data.resolve()), out=args.out)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    plan, stored = make_plan(study), read_study(args.out)
+    for (arm, _), record in zip(plan.arms, stored.arms, strict=True):
+        curves = [trial for trial in stored.trials if trial.arm == record.id and trial.status == "complete"]
+        for pruner, share, workers in product(PRUNERS, WARM_UPS, WORKERS):
+            settings, chance = plan.study.model_copy(update={"pruner": pruner}), random.Random(0)
+            with mock.patch.object(search, "first_judged_epoch", lambda count, s=share: math.ceil(count * s)):
+                draws = [
+                    replayed(search.Search(settings, arm, []), chance.sample(curves, TRIALS), workers)
+                    for _ in range(DRAWS)
+                ]
+            epochs, losses = zip(*draws, strict=True)
+            print(
+                f"{arm.name:14}{pruner:10} warm-up {share:.0%}, {workers} workers: {fmean(epochs):.0%} of the epochs, "
+                f"{100 * fmean(losses):.2f} points lost, winner lost in {fmean(map(bool, losses)):.0%}"
+            )
+
+
+if __name__ == "__main__":
+    main()
