@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-import orchestrator  # noqa: F401 - Its settings must come before any test imports torch.
+os.environ["OMP_NUM_THREADS"] = "1"  # At toy size, more threads only wait for each other.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 
 from orchestrator.cache import cached, is_cached
 from orchestrator.hashing import key_of
@@ -24,11 +24,13 @@ def fetch(model: str, facts: Facts) -> str:
         if isinstance(found := huggingface_hub.try_to_load_from_cache(facts.hub_id, name), str):
             return found
     say(f"Downloading the pretrained weights of {model} ...")
-    with suppress(EntryNotFoundError):
-        try:
-            return huggingface_hub.hf_hub_download(facts.hub_id, HUB_FILES[0])
-        except LocalEntryNotFoundError as error:
-            raise ConnectionError("huggingface.co is out of reach") from error
+    try:  # The download itself would retry for half a minute before it says so.
+        with suppress(HfHubHTTPError):
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(facts.hub_id, HUB_FILES[0]))
+    except Exception as error:  # Its HTTP library has errors of its own.
+        raise ConnectionError("huggingface.co is out of reach") from error
+    with suppress(RemoteEntryNotFoundError):
+        return huggingface_hub.hf_hub_download(facts.hub_id, HUB_FILES[0])
     return huggingface_hub.hf_hub_download(facts.hub_id, HUB_FILES[1])
 
 

@@ -77,7 +77,7 @@ def test_a_table_is_found_in_a_folder_or_a_zip_and_may_lie_apart_from_its_images
 
 def test_ambiguous_columns_are_listed(table):
     path = table(with_column("severity", lambda at: at % 2).replace("label", "stress"))
-    with pytest.raises(UserError, match=r"image, stress, severity\. Name one as label_column"):
+    with pytest.raises(UserError, match=r"image, stress, severity\. Name one with --set data.label_column="):
         read(path)
     with pytest.raises(UserError, match="Did you mean 'stress'"):
         read(path, label_column="stres")

@@ -48,7 +48,8 @@ def _field(text: str) -> str:
 def _six_decimals(values: np.ndarray, end: str) -> tuple[np.ndarray, np.ndarray]:
     """Each value up to its third decimal, and the rest. One that is not finite is left empty."""
     finite = np.isfinite(values)
-    thousandths, rest = np.divmod(np.rint(np.where(finite, values, 0).astype(float) * 1e6), 1000)
+    # A perfect loss is −0, which would lend its sign to every value under a thousandth.
+    thousandths, rest = np.divmod(np.rint(np.where(finite, np.abs(values), 0).astype(float) * 1e6), 1000)
     distinct, which = np.unique(thousandths, return_inverse=True)
     heads = np.array([*(f"{value / 1000:.3f}" for value in distinct.tolist()), ""], dtype=object)
     return heads[np.where(finite, which, -1)], _tails(end)[np.where(finite, rest, -1).astype(int)]
