@@ -23,7 +23,7 @@ from orchestrator.training.job import Job
 from orchestrator.training.pretrained import fetch
 from orchestrator.training.trial import start
 
-RECIPE = Recipe(model="inception_v3", separable=True, image_size=107, epochs=3, batch_size=16, micro_batch=16)
+RECIPE = Recipe(model="inception_v3", separable=True, image_size=107, epochs=8, batch_size=16, micro_batch=16)
 CLASSES = ("Apple*", "Pepper*", "Potato*")
 PER_CLASS = 50
 SEEDS = range(3)

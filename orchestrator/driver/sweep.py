@@ -63,12 +63,13 @@ def _sweep(plan: Plan, ledger: Ledger, started: float) -> "Results":
     code = enrol(plan, images, parts, arms, ledger)
     supplies = Supplies(images, pixels, weights, code, plan.capacity.resident_bytes)
     mirror = Mirror(ledger.read())
+    trained = False
     try:
         _train(plan, planner, ledger, supplies, mirror)
-    except BaseException:
-        _conclude(ledger, mirror, in_haste=True)
-        raise
-    results = _conclude(ledger, mirror, in_haste=False)
+        trained = True
+    finally:
+        with _sigterm_interrupts():  # Ray's shutdown has put the system's own handler back.
+            results = _conclude(ledger, mirror, in_haste=not trained)
     _sign_off(results, planner)
     return results
 

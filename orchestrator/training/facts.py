@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from orchestrator.study.recipe import Recipe
 from orchestrator.terminal.console import say
 
 VERSION = 2
+_say_once = cache(say)
 
 
 class UnusableSetting(UserError):
@@ -50,7 +52,7 @@ def facts(recipe: Recipe, weights_key: str) -> Facts:
     """Raises UnusableSetting if the recipe's network cannot be built, or cannot take its image size."""
 
     def find_out(path: Path) -> None:
-        say(f"Trying out {recipe.model} ...")
+        _say_once(f"Trying out {recipe.model} ...")
         from orchestrator.training.probe import probe
 
         path.write_text(json.dumps(asdict(probe(recipe))))
