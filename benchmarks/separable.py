@@ -29,7 +29,18 @@ PER_CLASS = 50
 SEEDS = range(3)
 
 
-def accuracy(images, seed, fit):
+@torch.no_grad()
+def fitted(full, at_random=separable._separated):
+    """One input channel's kernels form an outputs × taps matrix, whose top singular pair is the best fit."""
+    depthwise, pointwise = pair = at_random(full)
+    left, values, right = torch.linalg.svd(full.weight.flatten(2).transpose(0, 1), full_matrices=False)
+    depthwise.weight.copy_(right[:, 0].reshape_as(depthwise.weight))
+    pointwise.weight.copy_((left[:, :, 0] * values[:, :1]).T.reshape_as(pointwise.weight))
+    pointwise.bias = full.bias
+    return pair
+
+
+def accuracy(images, seed, make_pair):
     recipe = RECIPE.with_default_rates(batch_norm=True)
     parts = split(images, recipe.cohort, seed, draw=0)
     held_out = np.concatenate([parts.validation, parts.test])
@@ -39,10 +50,7 @@ def accuracy(images, seed, fit):
         weights=fetch(recipe.model, facts(recipe, "")),
     )
     model._pretrained.cache_clear()
-    torch.manual_seed(seed)
-    with mock.patch.object(
-        model, "convert_inception", lambda net, **_: separable.convert_inception(net, fit)
-    ):
+    with mock.patch.object(separable, "_separated", make_pair):
         _, trainer = start(job, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     list(trainer.run())
     return trainer.history[-1].val_accuracy
@@ -54,8 +62,8 @@ def main():
     source = parser.parse_args().data.resolve() / "plantvillage"
     images = catalogue(DataSpec(source=str(source), classes=CLASSES, per_class=PER_CLASS))
     keep_freed_pages()
-    for name, fit in (("fitted", True), ("random", False)):
-        found = [accuracy(images, seed, fit) for seed in SEEDS]
+    for name, make_pair in (("fitted", fitted), ("random", separable._separated)):
+        found = [accuracy(images, seed, make_pair) for seed in SEEDS]
         print(f"{name}: mean {fmean(found):.1%} of", ", ".join(f"{each:.1%}" for each in found), flush=True)
 
 

@@ -91,7 +91,11 @@ def _backbone(
     net = timm.create_model(
         model, pretrained=bool(weights), pretrained_cfg_overlay=overlay, num_classes=0, **options
     )
-    if separable and not convert_inception(net, fit=bool(weights)):
+    if separable and weights:
+        torch.manual_seed(
+            0
+        )  # Like the pretrained layers, the new ones are the same for every trial and worker.
+    if separable and not convert_inception(net):
         raise UserError(f"{model} has no Inception blocks to make separable. Set separable: false for it.")
     dense_layers = None
     if isinstance(net, timm.models.VGG):

@@ -2,40 +2,33 @@
 
 import re
 
-import torch
 from torch import nn
 
 # timm's names for the blocks. InceptionResNetV2's C blocks (Block8) keep their factorised convolutions.
 _INCEPTION_BLOCK = re.compile(r"Inception[A-E]|Reduction[AB]|Mixed_?\d[a-z]|Block(35|17)")
 
 
-def convert_inception(network: nn.Module, fit: bool) -> int:
+def convert_inception(network: nn.Module) -> int:
     """Convert every Inception block in place. Returns the number of convolutions replaced."""
     blocks = [module for module in network.modules() if _INCEPTION_BLOCK.fullmatch(type(module).__name__)]
-    return sum(convert_block(block, fit) for block in blocks)
+    return sum(convert_block(block) for block in blocks)
 
 
-def convert_block(block: nn.Module, fit: bool) -> int:
+def convert_block(block: nn.Module) -> int:
     spatial = [
         (name, module)
         for name, module in block.named_modules()
         if isinstance(module, nn.Conv2d) and module.groups == 1 and module.kernel_size != (1, 1)
     ]
     for name, convolution in spatial:
-        block.set_submodule(name, _separated(convolution, fit))
+        block.set_submodule(name, _separated(convolution))
     return len(spatial)
 
 
-@torch.no_grad()
-def _separated(full: nn.Conv2d, fit: bool) -> nn.Sequential:
+def _separated(full: nn.Conv2d) -> nn.Sequential:
+    """It starts at random. A rank-one fit of the pretrained kernel does no better: see benchmarks/separable.py."""
     inputs, outputs = full.in_channels, full.out_channels
     geometry = {name: getattr(full, name) for name in ("kernel_size", "stride", "padding", "dilation")}
     depthwise = nn.Conv2d(inputs, inputs, groups=inputs, bias=False, **geometry)
     pointwise = nn.Conv2d(inputs, outputs, 1, bias=full.bias is not None)
-    if fit:
-        # One input channel's kernels form an outputs × taps matrix; its top singular pair is the best fit.
-        left, values, right = torch.linalg.svd(full.weight.flatten(2).transpose(0, 1), full_matrices=False)
-        depthwise.weight.copy_(right[:, 0].reshape_as(depthwise.weight))
-        pointwise.weight.copy_((left[:, :, 0] * values[:, :1]).T.reshape_as(pointwise.weight))
-        pointwise.bias = full.bias
     return nn.Sequential(depthwise, pointwise)

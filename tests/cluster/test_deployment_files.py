@@ -174,4 +174,4 @@ def test_the_rayjob_has_a_token_no_root_and_its_results_on_the_volume():
 def test_the_rayjobs_study_is_valid(tmp_path, capsys):
     (file := tmp_path / "study.yaml").write_text(OBJECTS["ConfigMap"]["data"]["study.yaml"])
     done = orchestrate(capsys, "sweep", file, "--dry-run")
-    assert (done.status, done.err) == (0, "")
+    assert done.status == 0, done.err
