@@ -204,6 +204,7 @@ def run_trials(
                 storage_path=str(scratch),
                 trial_dirname_creator=lambda trial: trial.trial_id,
                 verbose=0,
+                progress_reporter=tune.CLIReporter(),  # The one for notebooks would wipe the cell's output.
             )
     except _Leave as leaving:
         if leaving.__cause__:

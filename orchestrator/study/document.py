@@ -118,6 +118,10 @@ def _parse(text: str | bytes, origin: str) -> tuple[Any, dict[Place, int]]:
             problem = "it holds a tab; indent with spaces"
         elif "unacceptable character" in problem:
             problem = "it is not UTF-8 text; save it as UTF-8"
+        elif "'`'" in problem:
+            problem = "it holds a backtick; remove the ``` lines around the study"
+        elif mark and "\N{NO-BREAK SPACE}".encode() in (text.encode() if isinstance(text, str) else text):
+            problem += "; it holds no-break spaces, as text from a web page can: type plain ones"
         elif "escape" in problem:
             problem += "; put text with backslashes in single quotes"
         raise UserError(

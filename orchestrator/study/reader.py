@@ -188,7 +188,7 @@ def _problem(error: Mapping[str, Any], setting: str, inner: Place) -> str:
     name = ".".join(
         map(str, filter(None, [setting, *(part for part in inner if part not in ("int", "float"))]))
     )
-    if error["type"] == "missing":
+    if error["type"] == "missing" or (name == "data" and error["input"] is None):
         return f"'{name}' is missing." + (
             " Add 'data: path/to/photos', or pass --data." if name == "data" else ""
         )

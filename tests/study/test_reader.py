@@ -219,3 +219,17 @@ def test_any_damage_to_a_file_gives_a_study_or_a_user_error(tmp_path_factory, at
     text, file = bundled()["demo"].read_text(), tmp_path_factory.getbasetemp() / "damaged.yaml"
     file.write_text(text[:at] + inserted + text[at + cut :])
     valid_or_refused(file)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("```yaml\ndata: demo\n```\n", "remove the ``` lines"),
+        ("name:\xa0v\ndata: demo\n", "no-break spaces"),
+        ("data:\n", "'data' is missing"),
+    ],
+)
+def test_a_pasted_or_unfinished_file_is_told_its_cause(tmp_path, text, said):
+    (tmp_path / "study.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(UserError, match=said):
+        read_study(open_study(tmp_path / "study.yaml"))

@@ -92,7 +92,7 @@ def test_whole_shared_and_several_cards(two_cards, toy_images, tmp_path, resourc
     arguments = command(
         toy_study(toy_images, repeats=500, resources=resources), tmp_path, "--address", two_cards[0]
     )
-    with (tmp_path / "said").open("w") as said, started(arguments, stdout=said) as sweep:
+    with started(arguments, tmp_path / "said") as sweep:
         wait_for(
             lambda: finished(tmp_path / "out") and len(placements(tmp_path / "out")) >= len(cards), sweep
         )
