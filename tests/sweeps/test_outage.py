@@ -32,6 +32,7 @@ class Server(contextlib.ExitStack):
     def start(self):
         places = ["--backend-store-uri", f"sqlite:///{self.store}/db", "--artifacts-destination", self.store]
         arguments = ["mlflow", "server", *places, "--workers", 1, "--port", self.port]
+        arguments += ["--uvicorn-opts", "--no-access-log"]  # It would fill the pipe, which nobody reads.
         self.process = self.enter_context(serving(arguments, self.port, **SWITCHED_OFF))
 
     @contextlib.contextmanager
