@@ -12,6 +12,7 @@ from unittest import mock
 
 from ray import exceptions, tune
 from ray.air.execution._internal.actor_manager import RayActorManager
+from ray.tune.progress_reporter import TrialProgressCallback
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
@@ -163,6 +164,15 @@ class _Watch(tune.Callback):
             raise _Leave
 
 
+class _NoProgress(TrialProgressCallback):
+    """Takes the place of Tune's own, which holds on to every trial even when it prints nothing."""
+
+    def on_trial_result(self, **_: Any) -> None:
+        pass
+
+    on_trial_error = on_trial_complete = on_trial_result
+
+
 class _Census(tune.Callback):
     """Follows a cluster as it grows and shrinks, and shows its autoscaler the trials that could start."""
 
@@ -187,7 +197,11 @@ def run_trials(
     """Returns when the planner has nothing left. Ray must be running, and is to be shut down afterwards."""
     shape = capacity.shape
     dispatcher = _Dispatcher(referee, Envelope((shape, open_depot() if on_cluster else None)))
-    callbacks = [_Watch(dispatcher, tick), *([_Census(dispatcher, shape)] if on_cluster else [])]
+    callbacks = [
+        _Watch(dispatcher, tick),
+        _NoProgress(),
+        *([_Census(dispatcher, shape)] if on_cluster else []),
+    ]
     # A crew's ranks hold the resources, and the actor that steps them holds none.
     bundles = [{}, *shape.bundles] if shape.ranks > 1 else shape.bundles
     try:
