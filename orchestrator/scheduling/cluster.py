@@ -12,7 +12,6 @@ from orchestrator.scheduling.embedded import require_no_ray  # isort: skip
 
 import ray
 
-import orchestrator
 from orchestrator.errors import UserError
 from orchestrator.scheduling.autoscaler import summon
 from orchestrator.scheduling.depot import answer, on_node
@@ -31,7 +30,7 @@ def connected_ray(address: str) -> Iterator[Path]:
     """Yields a scratch folder. The workers run the driver's copy of this package, whichever they have installed."""
     require_no_ray()
     head = _reachable(address)
-    code = {"py_modules": [str(Path(orchestrator.__file__).parent)], "excludes": ["__pycache__"]}
+    code = {"py_modules": [str(Path(__file__).parents[1])], "excludes": ["__pycache__"]}
     try:
         try:
             ray.init(head, runtime_env=code, log_to_driver=False, configure_logging=False)
