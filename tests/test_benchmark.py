@@ -8,6 +8,11 @@ import pytest
 from PIL import Image
 
 from orchestrator.data.preprocess import ngbvi
+from orchestrator.driver.plan import make_plan
+from orchestrator.ledger.store import read_study
+from orchestrator.scheduling.search import Search
+from tests.scripted import scripted
+from tests.toys import sweep_here, toy_study
 
 
 @pytest.fixture
@@ -60,3 +65,15 @@ def test_the_baselines_compute_the_same_vegetation_index(script):
     pixels = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
     theirs = np.asarray(script("vegetation").ngbvi(Image.fromarray(pixels)), int)
     assert np.abs(theirs - ngbvi(pixels)).max() <= 1
+
+
+@pytest.mark.parametrize(("pruner", "lost"), [("none", 0), ("halving", 0.3)])
+def test_the_replay_counts_a_late_winner_that_was_pruned(script, toy_images, tmp_path, pruner, lost):
+    study = toy_study(toy_images, {"epochs": 10}, search={"dropout": [0.1, 0.2]}, sampler="grid", repeats=0)
+    curves = {0.1: lambda epoch: 0.6, 0.2: lambda epoch: 0.09 * epoch}
+    worker = scripted(lambda job, epoch: curves[job.recipe.dropout](epoch))
+    sweep_here(study | {"pruner": "none"}, tmp_path, worker)
+    trials = sorted(read_study(tmp_path).trials, key=lambda trial: trial.recipe["dropout"])
+    plan = make_plan(study | {"pruner": pruner})
+    found = script("pruners").replayed(Search(plan.study, plan.arms[0][0], []), trials, workers=1)
+    assert found == pytest.approx((0.6 if lost else 1, lost))
