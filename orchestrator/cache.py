@@ -6,6 +6,7 @@ which it keeps locked for as long as it lives, and no entry on a live lease is e
 """
 
 import errno
+import io
 import json
 import logging
 import os
@@ -17,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -35,8 +36,16 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 REMEDY = "Free some space, or set ORCHESTRATE_CACHE to a folder on another disk."
 TRUSTED_SECONDS = 24 * 3600
 CLOCK_TICK_SECONDS = 1
+LARGE_BYTES = 10**9
 
-Build = Callable[[Path], None]
+Build = Callable[[Path], object]
+
+
+class Seal(NamedTuple):
+    """A build that returns one spares its file a second reading."""
+
+    size: int
+    checksum: int
 
 
 def cache_dir() -> Path:
@@ -76,15 +85,20 @@ def release_entries() -> None:
     _lease(cache_dir()).clear()
 
 
-def write_array(path: Path, shape: tuple[int, ...], dtype: npt.DTypeLike, rows: Iterable[np.ndarray]) -> None:
+def write_array(path: Path, shape: tuple[int, ...], dtype: npt.DTypeLike, rows: Iterable[np.ndarray]) -> Seal:
     """Stream `rows` into an .npy file. On a full disk this raises, where a memory map dies of SIGBUS."""
     dtype = np.dtype(dtype)
     header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(start := io.BytesIO(), header)
+    written, checksum = 0, zlib.crc32(start.getvalue())
     with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        written = sum(file.write(np.ascontiguousarray(row, dtype).data) for row in rows)
+        file.write(start.getvalue())
+        for row in rows:
+            content = np.ascontiguousarray(row, dtype).data
+            written, checksum = written + file.write(content), zlib.crc32(content, checksum)
     if written != np.prod(shape) * dtype.itemsize:
         raise ValueError(f"{written} bytes do not fill an array of shape {shape}")
+    return Seal(start.tell() + written, checksum)
 
 
 class _Lease:
@@ -139,11 +153,15 @@ def _make(entry: Path, build: Build, size: int) -> None:
     scratch.mkdir()
     try:
         made = scratch / entry.name
-        build(made)
+        built = build(made)
         _meta(entry, "seal").touch()  # Eviction finds an entry by its seal, even if that is never filled in.
         made.rename(entry)
         stamp = _stamp(entry)
-        _meta(entry, "seal").write_text(json.dumps(_seal(entry)))
+        _meta(entry, "seal").write_text(json.dumps(built if isinstance(built, Seal) else _seal(entry)))
+        if isinstance(built, Seal) and built.size > LARGE_BYTES:
+            time.sleep(
+                CLOCK_TICK_SECONDS
+            )  # So that the check can be noted, which spares the next run a reading.
         _note_check(entry, stamp)
     finally:
         remove(scratch)
@@ -204,7 +222,7 @@ def _intact(entry: Path) -> bool:
         if not (entry.exists() and (seal := _recorded_seal(entry))):
             return False
         if not _checked_lately(entry, stamp := _stamp(entry)):
-            if seal[0] > 1e9:
+            if seal[0] > LARGE_BYTES:
                 say(f"Checking {seal[0] / 1e9:,.0f} GB of cached {entry.parent.name} ...")
             if seal != _seal(entry):
                 return False

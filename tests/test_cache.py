@@ -182,3 +182,11 @@ def test_write_array_streams_rows_and_notices_missing_ones(tmp_path):
     assert np.array_equal(np.load(tmp_path / "a.npy", mmap_mode="r"), array)
     with pytest.raises(ValueError, match="do not fill"):
         write_array(tmp_path / "a.npy", array.shape, array.dtype, array[:3])
+
+
+def test_the_seal_of_a_streamed_array_holds_and_notices_damage():
+    rows = np.arange(300_000).reshape(3, -1)
+    file = cached("things", "a.npy", lambda path: write_array(path, rows.shape, rows.dtype, rows))
+    assert is_cached("things", "a.npy")
+    overwrite_one_byte(file)
+    assert not is_cached("things", "a.npy")

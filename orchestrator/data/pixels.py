@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.cache import cached, is_cached, write_array
+from orchestrator.cache import Seal, cached, is_cached, write_array
 from orchestrator.data.catalogue import Catalogue
 from orchestrator.data.images import DECODER_VERSION, Picture, load_image, scale_for
 from orchestrator.data.inspection import read_bytes
@@ -23,13 +23,13 @@ def pixels(catalogue: Catalogue, size: int, preprocess: str) -> Path:
     """An .npy file of N × size × size × 3 bytes, in the catalogue's order."""
     shape = (len(catalogue), size, size, 3)
 
-    def build(path: Path) -> None:
+    def build(path: Path) -> Seal:
         picture, process = _pictures(catalogue, size, preprocess), preprocessor(preprocess)
         rows = in_parallel(lambda row: process(picture(row)), range(len(catalogue)))
         description = f"Preparing {counted(len(catalogue), 'image')} at {size} px"
         if preprocess != "color":
             description += f" ({preprocess.rpartition('/')[2]})"
-        write_array(path, shape, np.uint8, track(rows, description, len(catalogue)))
+        return write_array(path, shape, np.uint8, track(rows, description, len(catalogue)))
 
     return cached("pixels", _name(catalogue, size, preprocess), build, len(catalogue) * size * size * 3)
 
