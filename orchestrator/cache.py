@@ -159,9 +159,8 @@ def _make(entry: Path, build: Build, size: int) -> None:
         stamp = _stamp(entry)
         _meta(entry, "seal").write_text(json.dumps(built if isinstance(built, Seal) else _seal(entry)))
         if isinstance(built, Seal) and built.size > LARGE_BYTES:
-            time.sleep(
-                CLOCK_TICK_SECONDS
-            )  # So that the check can be noted, which spares the next run a reading.
+            # So that the check can be noted, which spares the next run a reading.
+            time.sleep(CLOCK_TICK_SECONDS)
         _note_check(entry, stamp)
     finally:
         remove(scratch)

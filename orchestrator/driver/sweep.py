@@ -80,10 +80,9 @@ def _checked_images(plan: Plan) -> Catalogue:
     for note in filter(None, [images.credit, *images.notes]):
         say(note)
     if not images.synthetic:
-        rest = "; the rest are grouped with their copies only. `orchestrate audit` looks for more groups"
-        say(
-            f"The leaf is known for {images.known_leaf_share:.0%} of the images{rest * (images.known_leaf_share < 1)}."
-        )
+        known = f"The leaf is known for {images.known_leaf_share:.0%} of the images"
+        rest = "the rest are grouped with their copies only. `orchestrate audit` looks for more groups"
+        say(f"{known}; {rest}." if images.known_leaf_share < 1 else f"{known}.")
     return images.sample(smoke.IMAGES_PER_CLASS) if plan.smoke else images
 
 

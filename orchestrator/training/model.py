@@ -92,9 +92,8 @@ def _backbone(
         model, pretrained=bool(weights), pretrained_cfg_overlay=overlay, num_classes=0, **options
     )
     if separable and weights:
-        torch.manual_seed(
-            0
-        )  # Like the pretrained layers, the new ones are the same for every trial and worker.
+        # Like the pretrained layers, the new ones are the same for every trial and worker.
+        torch.manual_seed(0)
     if separable and not convert_inception(net):
         raise UserError(f"{model} has no Inception blocks to make separable. Set separable: false for it.")
     dense_layers = None

@@ -9,6 +9,7 @@ from orchestrator.inference.evaluation import match_classes
 from orchestrator.ledger.standings import ranking, winner
 from orchestrator.ledger.store import open_ledger, read_study
 from tests.data.pictures import write
+from tests.toys import sweep_here, toy_study
 
 
 def test_the_winners_test_images_give_the_winners_score(study, tmp_path, orchestrate):
@@ -74,3 +75,13 @@ def test_a_loose_match_is_made_only_where_it_is_the_only_one():
         match_classes(["scab"], ["rust", "mildew"])
     with pytest.raises(UserError, match=r"the model has no class 'rsut'.*'rust'"):
         match_classes(["scab"], ["rust", "mildew"], ["scab=rsut"])
+
+
+def test_a_head_trained_on_stored_features_keeps_its_test_score(
+    toy_images, toy_weights, tmp_path, orchestrate
+):
+    train = {"init": "transfer", "weights": toy_weights, "freeze": True, "augment": "none"}
+    sweep_here(toy_study(toy_images, train), tmp_path)
+    (trial,) = read_study(tmp_path).trials
+    result = json.loads(orchestrate("evaluate", tmp_path, toy_images, "--json").out)
+    assert result["unseen_scores"] == pytest.approx(trial.test, abs=1e-5)

@@ -133,14 +133,6 @@ def workers(sweep):
     return [child for child in children if child.name().startswith("ray::Worker")]
 
 
-def assert_all_end(processes):
-    _, alive = psutil.wait_procs(processes, timeout=1)
-    for _ in range(60):
-        if alive := [p for p in alive if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]:
-            time.sleep(1)
-    assert not alive
-
-
 def traced(arguments, folder, env=()):
     """Run as outside a test, where telemetry would be on, and under strace where there is one."""
     calls = "trace=connect,bind,sendto,sendmmsg"
