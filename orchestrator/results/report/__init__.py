@@ -9,6 +9,7 @@ from orchestrator.files import write_durably
 from orchestrator.hashing import file_digest, key_of
 from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.store import Ledger
+from orchestrator.terminal.console import say
 
 PAGE = "report.html"
 STAMP = ".report.json"
@@ -31,6 +32,7 @@ def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -
             return out / PAGE
 
         from orchestrator.results.report.evidence import gather
+        from orchestrator.results.report.fonts import fonts_for
         from orchestrator.results.report.page import write_page
         from orchestrator.results.report.pictures import Album
         from orchestrator.results.report.predictions import write_predictions
@@ -39,10 +41,18 @@ def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -
         evidence = gather(ledger, study, images)
         album = Album(evidence, trust_code)
         files = write_predictions(ledger, evidence, keep=stamp.get("naming") == naming)
-        files += write_page(evidence, album, out / PAGE)
+        fonts, boxes = fonts_for(str([vars(study.data), [arm.name for arm in study.arms], study.settings]))
+        if boxes:
+            say(f"No installed font has '{min(boxes)}', so the figures show a box. Install one that has it.")
+        files += write_page(evidence, album, fonts, out / PAGE)
         album.discard_unused()
         names = [file.relative_to(out).as_posix() for file in files]
-        stamp = {"state": state, "naming": naming, "files": names, "lacks_pictures": album.lacking}
+        stamp = {
+            "state": state,
+            "naming": naming,
+            "files": names,
+            "lacks_pictures": album.lacking or bool(boxes),
+        }
         write_durably(out / STAMP, json.dumps(stamp).encode())
     return out / PAGE
 

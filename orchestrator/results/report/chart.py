@@ -1,6 +1,7 @@
 """A figure, and its two files. Panels are placed by hand, in inches: a layout engine draws everything twice."""
 
 import math
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from orchestrator.results.report.escaping import one_line
+from orchestrator.results.report.fonts import BUNDLED
 
 WIDTH = 9.0
 DPI = 150
@@ -22,8 +24,6 @@ BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#9
 COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
 STYLE = {
     "text.parse_math": False,
-    # Embedding DejaVu, the default, costs each PDF 0.1 s. It only fills in the characters that STIX lacks.
-    "font.family": ["STIXGeneral", "DejaVu Sans"],
     "font.size": 9,
     "pdf.compression": 1,
     "axes.titlesize": 9,
@@ -32,7 +32,6 @@ STYLE = {
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
     "legend.frameon": False,
-    "pdf.fonttype": 42,  # Many publishers refuse the default, Type 3.
 }
 
 
@@ -52,9 +51,11 @@ class Chart:
 
 
 @contextmanager
-def house_style() -> Iterator[None]:
+def house_style(fonts: list[str]) -> Iterator[None]:
     """Matplotlib's own defaults first, since a user's `text.usetex` would send class names through TeX."""
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+    # Many publishers refuse Type 3, but the other type makes a faulty PDF of some installed fonts.
+    lettering = {"font.family": fonts, "pdf.fonttype": 42 if fonts == list(BUNDLED) else 3}
+    with matplotlib.style.context(["default", STYLE, lettering]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         yield
 
@@ -100,7 +101,10 @@ def clipped(text: str, length: int) -> str:
 
 def label_room(labels: list[str], size: float) -> float:
     """Inches that the longest label needs, near enough."""
-    return (
-        0.2
-        + max(sum(0.75 if c.isupper() or c in "mw" else 0.48 for c in text) for text in labels) * size / 72
-    )
+    return 0.2 + max(sum(map(_ems, text)) for text in labels) * size / 72
+
+
+def _ems(letter: str) -> float:
+    if unicodedata.east_asian_width(letter) == "W":
+        return 1
+    return 0.75 if letter.isupper() or letter in "mw" else 0.48

@@ -23,7 +23,7 @@ Block = str | Table | Chart | list[Table]
 """A list holds one table for each of the other arms, and is folded away as one."""
 
 
-def write_page(evidence: Evidence, album: Album, page: Path) -> list[Path]:
+def write_page(evidence: Evidence, album: Album, fonts: list[str], page: Path) -> list[Path]:
     """Returns every file written. `tables/` and `figures/` are replaced whole, so nothing stale stays."""
     out = page.parent
     contents = {
@@ -35,7 +35,7 @@ def write_page(evidence: Evidence, album: Album, page: Path) -> list[Path]:
         "Data": _data(evidence, album),
         "Methods": iter([methods(evidence)]),
     }
-    with replacing(out / "tables") as tables, replacing(out / "figures") as figures, house_style():
+    with replacing(out / "tables") as tables, replacing(out / "figures") as figures, house_style(fonts):
         tables.mkdir()
         figures.mkdir()
         sections = {
