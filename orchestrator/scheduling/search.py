@@ -7,7 +7,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.trial import TrialState
+from optuna.trial import TrialState, create_trial
 
 from orchestrator.hashing import seed_of
 from orchestrator.ledger.records import Trial
@@ -69,6 +69,11 @@ class Search:
         told = self.optuna.tell(self.open.pop(trial.number), value, STATES[trial.status])
         self.reported.pop(trial.number, None)
         log.info("Optuna holds trial %s as %s", trial.id, told.state.name)
+        if trial.status == "failed":
+            # TPE skips a failure, and would keep going back to the rates that diverge as if they were untried.
+            self.optuna.add_trial(
+                create_trial(state=TrialState.PRUNED, params=told.params, distributions=self.space)
+            )
 
     def _replay(self, trial: Trial) -> None:
         self.optuna.enqueue_trial(trial.point)
