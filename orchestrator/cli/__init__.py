@@ -32,6 +32,7 @@ for command in (
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # At Python's 700, collecting takes a quarter of the time that imports do.
     try:
         app(prog_name="orchestrate")
     except UserError as error:

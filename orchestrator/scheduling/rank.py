@@ -37,6 +37,7 @@ class Report:
 class Rank:
     def __init__(self, threads: int, depot: Depot | None) -> None:
         keep_freed_pages()
+        gc.disable()
         import torch
 
         from orchestrator.training.team import ALONE
@@ -49,8 +50,9 @@ class Rank:
         self.notes = [f"Worker {os.getpid()} is on node {self.address} with GPUs {ray.get_gpu_ids()}"]
         self.courier = Courier(depot, self.notes) if depot else None
         self.updates: Iterator[Update] = iter(())
-        # The libraries' objects live for ever; without them, collecting a finished trial takes no time.
+        # The libraries' objects live for ever. Collecting among them would slow the import and each trial's end.
         gc.freeze()
+        gc.enable()
 
     def begin(self, job: Job | None) -> None:
         """Drops the trial before, whether or not it had ended."""
