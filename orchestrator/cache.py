@@ -26,13 +26,12 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from orchestrator.errors import UserError
-from orchestrator.files import remove
+from orchestrator.files import DISK_FULL, remove
 from orchestrator.terminal.console import say
 
 log = logging.getLogger(__name__)
 DEFAULT_LIMIT_GB = 50
 SPARE_BYTES = 16 * 2**20
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 REMEDY = "Free some space, or set ORCHESTRATE_CACHE to a folder on another disk."
 TRUSTED_SECONDS = 24 * 3600
 CLOCK_TICK_SECONDS = 1
@@ -69,12 +68,11 @@ def cached(kind: str, name: str, build: Build, size: int = 0, wait: bool = True)
     entry = cache_dir() / kind / name
     with _disk_errors():
         _lease(cache_dir()).add(entry)
-        if not _intact(entry):
-            with _locked(_meta(entry, "lock"), wait) as held:
-                if not held:
-                    return None
-                if not _intact(entry):
-                    _make(entry, build, size)
+        if not _intact(entry) and not _made_in_turn(entry, build, size, wait=False):
+            if not wait:
+                return None
+            say(f"Waiting for another process, which is putting the same {kind} in the cache ...")
+            _made_in_turn(entry, build, size, wait=True)
         with suppress(FileNotFoundError):
             os.utime(_meta(entry, "seal"))
     return entry
@@ -141,6 +139,13 @@ def _leased(root: Path) -> set[Path]:
             else:
                 entries |= {root / line for line in listed.read_text(encoding="utf-8").splitlines()}
     return entries
+
+
+def _made_in_turn(entry: Path, build: Build, size: int, wait: bool) -> bool:
+    with _locked(_meta(entry, "lock"), wait) as held:
+        if held and not _intact(entry):
+            _make(entry, build, size)
+        return held
 
 
 def _make(entry: Path, build: Build, size: int) -> None:

@@ -1,5 +1,6 @@
 """Writes that a crash or a full disk cannot leave half done."""
 
+import errno
 import glob
 import os
 import shutil
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Python acts on Ctrl-C only between calls, so no single call may wait for gigabytes to reach a slow disk.
 SYNC_BYTES = 128 * 2**20
 

@@ -104,11 +104,13 @@ def test_a_folder_that_lost_a_file_is_made_again():
     assert (cached("things", "folder", build) / "a").read_text() == "a"
 
 
-def test_two_processes_build_an_entry_once(other_process):
+def test_two_processes_build_an_entry_once(other_process, monkeypatch):
     other = other_process("building")
     assert cached("things", "held.bin", pytest.fail, wait=False) is None
-    other.stdin.close()
+    said = []
+    monkeypatch.setattr("orchestrator.cache.say", lambda text: (said.append(text), other.stdin.close()))
     assert put("held.bin").read_bytes().startswith(b"theirs")
+    assert said == ["Waiting for another process, which is putting the same things in the cache ..."]
 
 
 @pytest.mark.parametrize("name", ["held.bin", "another.bin"])

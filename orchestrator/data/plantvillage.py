@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from orchestrator.cache import DISK_FULL, cache_dir, cached, is_cached
+from orchestrator.cache import cache_dir, cached, is_cached
 from orchestrator.data.archive import open_archive
 from orchestrator.data.files import is_image
 from orchestrator.data.listing import Entry
 from orchestrator.errors import UserError
+from orchestrator.files import DISK_FULL
 from orchestrator.hashing import file_digest
 from orchestrator.terminal.console import say
 

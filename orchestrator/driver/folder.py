@@ -1,7 +1,5 @@
 """Taking charge of an output folder."""
 
-import errno
-import os
 import shutil
 import sqlite3
 import tempfile
@@ -12,11 +10,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from orchestrator.errors import UserError
-from orchestrator.files import remove_leftovers
+from orchestrator.files import DISK_FULL, remove_leftovers
 from orchestrator.ledger.store import FILE, Ledger, open_ledger
+from orchestrator.scheduling.embedded import scratch_parent
 
 LOCK = ".lock"
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 NEARLY_FULL_BYTES = 2**20
 
 
@@ -37,7 +35,7 @@ def claimed(out: Path, source: Path) -> Iterator[Ledger]:
     except Timeout:
         raise UserError(f"Another sweep is running in {out}. Wait for it, or pass another --out.") from None
     except OSError as error:
-        if error.errno in NO_ROOM:
+        if error.errno in DISK_FULL:
             raise _full(out) from None
         raise UserError(f"Cannot write to {out}: {error.strerror}. Pass another --out.") from None
     with lock, _disk_errors_explained(out), open_ledger(out, create=True) as ledger:
@@ -50,7 +48,7 @@ def _disk_errors_explained(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in NO_ROOM:
+        if error.errno in DISK_FULL:
             raise _full(_full_folder(out) or out) from error
         raise
     except sqlite3.OperationalError as error:
@@ -65,7 +63,7 @@ def _disk_errors_explained(out: Path) -> Iterator[None]:
 
 def _full_folder(out: Path) -> Path | None:
     """A failed write names no file, and a sweep writes to the temporary folders too."""
-    for folder in (out, Path(os.environ.get("RAY_TMPDIR", "/tmp")), Path(tempfile.tempdir or "/tmp")):
+    for folder in (out, scratch_parent(), Path(tempfile.tempdir or "/tmp")):
         with suppress(OSError):
             if shutil.disk_usage(folder).free < NEARLY_FULL_BYTES:
                 return folder

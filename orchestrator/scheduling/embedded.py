@@ -36,6 +36,11 @@ def usable_cpus_and_memory() -> tuple[int, int]:
     return max(1, min(int(cpus), allowed)), ray._common.utils.get_system_memory()
 
 
+def scratch_parent() -> Path:
+    """Not TMPDIR: Ray's sockets live here, and a socket's path may have 107 bytes at most."""
+    return Path(os.environ.get("RAY_TMPDIR", "/tmp"))
+
+
 def require_no_ray() -> None:
     if ray.is_initialized():
         raise UserError("Ray is already running in this process. Call ray.shutdown() before the sweep.")
@@ -48,8 +53,7 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
     # In case Ray was imported first, and has read the switches already.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    # Ray's sockets live here, and a socket's path may have 107 bytes at most.
-    with janitor(Path(os.environ.get("RAY_TMPDIR", "/tmp"))) as (scratch, group), _private_settings():
+    with janitor(scratch_parent()) as (scratch, group), _private_settings():
         try:
             _start(cpus, gpus, scratch, group)
             yield scratch
