@@ -26,8 +26,10 @@ from orchestrator.training.team import ALONE, Team, accumulating
 
 # Far above anything that a learning network reaches. Normalisation can keep a wrecked one finite.
 DIVERGED = 1e3
-# Folding the batch norms costs about as much as it saves on this many images.
-WORTH_FOLDING = 64
+# Folding the batch norms costs about as much as it saves on this many pixels.
+WORTH_FOLDING = 32 * 224**2
+# A CPU scores batches of about this many pixels: more would leave its cache, and fewer would add calls.
+SCORED_AT_ONCE = 8 * 224**2
 
 
 class Diverged(Exception):
@@ -164,10 +166,11 @@ class Trainer:
         share, logits = self.team.share(len(rows)), torch.zeros(len(rows), self.job.classes)
         network.eval()
         if len(rows[share]):
-            # On a CPU, small batches of images stay in the processor's cache.
-            parts = parted(rows[share], min(self.piece, 8) if self.images_on_cpu else self.piece)
-            if self.images_on_cpu and len(rows[share]) >= WORTH_FOLDING:
-                network = self._folded(network)
+            piece, area = self.piece, (self.recipe.image_size or 0) ** 2
+            if self.images_on_cpu:
+                piece = min(piece, max(SCORED_AT_ONCE // area, 2))
+                network = self._folded(network) if len(rows[share]) * area >= WORTH_FOLDING else network
+            parts = parted(rows[share], piece)
             logits[share] = torch.cat([network(self.inputs.batch(part)) for part in parts]).float().cpu()
         return self.team.summed(logits)
 

@@ -46,7 +46,8 @@ def _is_plain_depthwise(images: Tensor, weight: Tensor, *rest: Any) -> bool:
         and images.ndim == 4
         and 1 < groups == images.shape[1] == weight.shape[0]
         and weight.shape[2] == weight.shape[3] >= WIDEST
-        and max(padding) <= weight.shape[3] // 2 < min(images.shape[2:])
+        and max(padding) <= weight.shape[3] // 2
+        and weight.shape[3] - WIDEST - padding[1] < images.shape[3]
     )
 
 
@@ -75,15 +76,14 @@ def _of_images(gradient: Tensor, images: Tensor, weight: Tensor, stride: Any, pa
 
 def _of_weight(gradient: Tensor, images: Tensor, weight: Tensor, stride: Any, padding: Any) -> Tensor:
     """A wide kernel is taken in strips, each against the images shifted to match."""
-    width, pad = weight.shape[3], padding[1]
-    if width == WIDEST:
+    width, (above, beside) = weight.shape[3], padding
+    # The fast kernel also needs maps that are larger than the weights, which spelt-out padding makes them.
+    if width == WIDEST < min(images.shape[2:]):
         return _gradients(gradient, images, weight, stride, padding, wanted=1)
     whole, strip = torch.empty_like(weight), weight[..., :WIDEST].contiguous()
     for start in (*range(0, width - WIDEST, WIDEST), width - WIDEST):
-        shifted = functional.pad(images, (pad - start, pad - (width - WIDEST - start)))
-        whole[..., start : start + WIDEST] = _gradients(
-            gradient, shifted, strip, stride, (padding[0], 0), wanted=1
-        )
+        shifted = functional.pad(images, (beside - start, beside - (width - WIDEST - start), above, above))
+        whole[..., start : start + WIDEST] = _gradients(gradient, shifted, strip, stride, (0, 0), wanted=1)
     return whole
 
 

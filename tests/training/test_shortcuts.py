@@ -22,13 +22,14 @@ def gradients(network, images, shortcuts, half=False):
     kernel=st.sampled_from([3, 4, 5, 7, 9]),
     stride=st.integers(1, 3),
     padded=st.booleans(),
-    sides=st.tuples(st.integers(9, 14), st.integers(9, 14)),
+    spare=st.tuples(st.integers(0, 8), st.integers(0, 8)),
     bias=st.booleans(),
     half=st.booleans(),
 )
-def test_depthwise_gradients_are_torchs_own(kernel, stride, padded, sides, bias, half):
+def test_depthwise_gradients_are_torchs_own(kernel, stride, padded, spare, bias, half):
     torch.manual_seed(0)
     layer = torch.nn.Conv2d(6, 6, kernel, stride, kernel // 2 * padded, groups=6, bias=bias)
+    sides = [more + (max(1, kernel // 2 - 1) if padded else kernel) for more in spare]
     images = torch.randn(2, 6, *sides).contiguous(memory_format=torch.channels_last)
     with CpuShortcuts():
         assert "Depthwise" in str(layer(images).grad_fn.next_functions if bias else layer(images).grad_fn)
