@@ -87,6 +87,7 @@ CONTENDERS: dict[str, Callable[[Task, Path], Result]] = {
     "stock": stock,
     "expert": expert,
     "expert+allocator": partial(expert, options=["--allocator"]),
+    "expert-float32": partial(expert, options=["--float32"]),
     "limit": limit,
     **{name: partial(rival, name=name) for name in rivals.REQUIREMENTS},
 }

@@ -1,9 +1,10 @@
 """The stock sweep as a careful engineer would tune it from the same libraries' documentation.
 
-    python benchmarks/expert.py TASK [--allocator] [--predict]
+    python benchmarks/expert.py TASK [--allocator] [--float32] [--predict]
 
 Images are decoded once, at reduced size, and shared through Ray's object store. Actors are reused, tensors are
-channels-last, the optimiser is fused, ASHA prunes where that is allowed, and the driver never imports torch.
+channels-last and in bfloat16 where the processor has it, the optimiser is fused, ASHA prunes where that is allowed,
+and the driver never imports torch.
 """
 
 import argparse
@@ -35,16 +36,18 @@ def resized(row: Row, file: str) -> np.ndarray:
     return np.asarray(ngbvi(small) if row.preprocess == "ngbvi" else small)
 
 
-def trial(config: dict[str, float], task: Task, pixels: dict[str, np.ndarray], allocator: bool) -> None:
+def trial(
+    config: dict[str, float], task: Task, pixels: dict[str, np.ndarray], allocator: bool, float32: bool
+) -> None:
     if allocator:
         keep_freed_pages()
     from expert_training import train
 
-    for scores in train(config, task, pixels, task.out / f"{tune.get_context().get_trial_id()}.pt"):
+    for scores in train(config, task, pixels, task.out / f"{tune.get_context().get_trial_id()}.pt", float32):
         tune.report(scores)
 
 
-def search(task: Task, allocator: bool) -> None:
+def search(task: Task, **options: bool) -> None:
     row, cores = task.row, os.cpu_count() or 1
     task.out.mkdir()
     pool, decode = ThreadPoolExecutor(cores), partial(resized, row)
@@ -53,7 +56,7 @@ def search(task: Task, allocator: bool) -> None:
     mlflow_logger = MLflowLoggerCallback(f"sqlite:///{task.out / 'mlflow.db'}", experiment_name="expert")
     with pool, embedded_ray(cpus=cores, gpus=0):
         pixels = {part: np.stack(list(images)) for part, images in decoding.items()}
-        trainable = tune.with_parameters(trial, task=task, pixels=pixels, allocator=allocator)
+        trainable = tune.with_parameters(trial, task=task, pixels=pixels, **options)
         results = tune.Tuner(
             tune.with_resources(trainable, {"cpu": 1}),
             param_space={"lr": tune.loguniform(*LR), "dropout": tune.uniform(*DROPOUT)},
@@ -72,7 +75,8 @@ def search(task: Task, allocator: bool) -> None:
         raise SystemExit(f"{len(results.errors)} trials failed: {results.errors[0]}")
     lasts = [result.metrics for result in results]
     task.report_trials((last["training_iteration"], last["best_accuracy"]) for last in lasts)
-    winner = max(lasts, key=lambda last: (last["best_accuracy"], -last["best_loss"]))
+    whole = [last for last in lasts if last["training_iteration"] == row.epochs]
+    winner = max(whole, key=lambda last: (last["best_accuracy"], -last["best_loss"]))
     (task.out / f"{winner['trial_id']}.pt").rename(task.out / "winner.pt")
 
 
@@ -87,6 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("task", type=Task.load)
     parser.add_argument("--allocator", action="store_true", help="with orchestrate's allocator settings")
+    parser.add_argument("--float32", action="store_true", help="without mixed precision")
     parser.add_argument(
         "--predict", action="store_true", help="the test images, with the finished search's winner"
     )
@@ -94,7 +99,7 @@ def main() -> None:
     if args.predict:
         predict(args.task)
     else:
-        search(args.task, args.allocator)
+        search(args.task, allocator=args.allocator, float32=args.float32)
 
 
 if __name__ == "__main__":

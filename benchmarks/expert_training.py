@@ -44,10 +44,11 @@ def network(task: Task, dropout: float = 0) -> nn.Module:
 
 
 def train(
-    config: dict[str, float], task: Task, pixels: dict[str, np.ndarray], weights: Path
+    config: dict[str, float], task: Task, pixels: dict[str, np.ndarray], weights: Path, float32: bool
 ) -> Iterator[dict[str, float]]:
     """Yields each epoch's scores, and keeps the best epoch in `weights`."""
     torch.manual_seed(task.seed)
+    mixed = not float32 and torch.cpu._is_avx512_bf16_supported()
     row, model = task.row, network(task, config["dropout"])
     labels, truth = torch.tensor(task.labels["train"]), torch.tensor(task.labels["validation"])
     batches = math.ceil(len(labels) / BATCH_SIZE)
@@ -64,11 +65,14 @@ def train(
                     module.eval()
         for rows in torch.randperm(len(labels)).tensor_split(batches):
             images = as_batch(pixels["train"][rows.numpy()], row.augment)
-            cross_entropy(model(images), labels[rows]).backward()
+            with torch.autocast("cpu", enabled=mixed):
+                loss = cross_entropy(model(images), labels[rows])
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-        found = logits(model, pixels["validation"])
+        with torch.autocast("cpu", enabled=mixed):
+            found = logits(model, pixels["validation"]).float()
         accuracy, loss = (found.argmax(1) == truth).float().mean().item(), cross_entropy(found, truth).item()
         if (accuracy, -loss) > best:
             best = (accuracy, -loss)

@@ -62,9 +62,11 @@ def save_both(name, folder):
 
 def measure(arguments):
     """Seconds, CPU seconds and labels."""
+    # Importing orchestrator has set this here, and the plain loop is to have torch's own default.
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
     start, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True
+        [sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True, env=environment
     )
     seconds, used = time.perf_counter() - start, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
     return seconds, used, [row["label"] for row in csv.DictReader(done.stdout.splitlines())]

@@ -9,6 +9,7 @@ import argparse
 import math
 import random
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -24,16 +25,30 @@ from orchestrator.ledger.records import Trial
 from orchestrator.ledger.store import read_study
 from orchestrator.scheduling import search
 
-CURVES, TRIALS, DRAWS = 30, 20, 40
-PRUNERS, WARM_UPS, WORKERS = ("halving", "median", "hyperband"), (0.2, 0.3), (2,)
+CURVES, TRIALS, DRAWS, WORKERS = 30, 20, 100, 2
+PRUNERS, WARM_UPS = ("halving", "median", "hyperband"), (0.2, 0.3)
+# The data, the network and the starts. The first task is hard and its curves are noisy; the second is easy.
+TASKS = {
+    "tomato": (
+        {"classes": ["Tomato*"], "per_class": 60},
+        {"model": "mobilenetv2_100", "image_size": 64},
+        ["scratch", "transfer"],
+    ),
+    "pepper-potato": (
+        {"classes": ["Pepper*", "Potato*"]},
+        {"model": "efficientnet_b0", "image_size": 96},
+        ["transfer"],
+    ),
+}
 
 
-def study_of(data: Path) -> dict:
+def study_of(data: Path, task: str) -> dict:
     """With many validation images, so that one of them more or less does not pick the winner."""
+    images, network, starts = TASKS[task]
     return {
-        "data": {"source": str(data / "plantvillage"), "classes": ["Tomato*"], "per_class": 60},
-        "train": {"model": "mobilenetv2_100", "image_size": 64, "epochs": 10, "split": "50/40/10"},
-        "compare": {"init": ["scratch", "transfer"]},
+        "data": {"source": str(data / "plantvillage"), **images},
+        "train": {**network, "epochs": 10, "split": "50/40/10"},
+        "compare": {"init": starts},
         "search": {
             "lr": {"low": LR[0], "high": LR[1], "log": True},
             "dropout": {"low": DROPOUT[0], "high": DROPOUT[1]},
@@ -70,28 +85,36 @@ def replayed(judge: search.Search, curves: list[Trial], workers: int) -> tuple[f
     return ran / offered, max(curve.best.val_accuracy for curve in curves) - winner
 
 
+def compare(task: str, study: dict, out: Path) -> Iterator[str]:
+    plan, stored = make_plan(study), read_study(out)
+    for (arm, _), record in zip(plan.arms, stored.arms, strict=True):
+        curves = [trial for trial in stored.trials if trial.arm == record.id and trial.status == "complete"]
+        for pruner, share in product(PRUNERS, WARM_UPS):
+            settings = plan.study.model_copy(update={"pruner": pruner})
+            chance = random.Random(0)
+            with mock.patch.object(search, "first_judged_epoch", lambda count, s=share: math.ceil(count * s)):
+                draws = [
+                    replayed(search.Search(settings, arm, []), chance.sample(curves, TRIALS), WORKERS)
+                    for _ in range(DRAWS)
+                ]
+            epochs, losses = zip(*draws, strict=True)
+            yield (
+                f"{task:14}{arm.name:14}{pruner:10} warm-up {share:.0%}: {fmean(epochs):.0%} of the epochs, "
+                f"{100 * fmean(losses):.2f} points lost, winner lost in {fmean(map(bool, losses)):.0%}"
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the sample sets")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    orchestrator.sweep(study := study_of(args.data.resolve()), out=args.out)
+    studies = {task: study_of(args.data.resolve(), task) for task in TASKS}
+    for task, study in studies.items():
+        orchestrator.sweep(study, out=args.out / task)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    plan, stored = make_plan(study), read_study(args.out)
-    for (arm, _), record in zip(plan.arms, stored.arms, strict=True):
-        curves = [trial for trial in stored.trials if trial.arm == record.id and trial.status == "complete"]
-        for pruner, share, workers in product(PRUNERS, WARM_UPS, WORKERS):
-            settings, chance = plan.study.model_copy(update={"pruner": pruner}), random.Random(0)
-            with mock.patch.object(search, "first_judged_epoch", lambda count, s=share: math.ceil(count * s)):
-                draws = [
-                    replayed(search.Search(settings, arm, []), chance.sample(curves, TRIALS), workers)
-                    for _ in range(DRAWS)
-                ]
-            epochs, losses = zip(*draws, strict=True)
-            print(
-                f"{arm.name:14}{pruner:10} warm-up {share:.0%}, {workers} workers: {fmean(epochs):.0%} of the epochs, "
-                f"{100 * fmean(losses):.2f} points lost, winner lost in {fmean(map(bool, losses)):.0%}"
-            )
+    for task, study in studies.items():
+        print(*compare(task, study, args.out / task), sep="\n")
 
 
 if __name__ == "__main__":

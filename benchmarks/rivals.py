@@ -54,6 +54,7 @@ def confined(rival: str, home: str) -> list[str]:
         "PYTHONPATH": Path(__file__).resolve().parents[1],
         "HF_HUB_CACHE": HF_HUB_CACHE,
         "HF_HUB_OFFLINE": 1,
+        "GOMP_SPINCOUNT": 300_000,  # OpenMP's own default, which importing orchestrator would turn off.
     }
     return [
         *("unshare", *namespaces, "sh", "-c", 'ip link set lo up && "$@"', "sh"),

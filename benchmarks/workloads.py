@@ -30,7 +30,9 @@ class Row:
     prune: bool = False
 
 
-FINE_TUNE = Row(PLANTVILLAGE, ("Pepper*", "Potato*"), 4, 2, (*SCRIPTS, "limit", "ludwig", "autogluon"))
+FINE_TUNE = Row(
+    PLANTVILLAGE, ("Pepper*", "Potato*"), 4, 2, (*SCRIPTS, "expert-float32", "limit", "ludwig", "autogluon")
+)
 # Three classes that are easily confused, so that trials differ and a wrongly pruned winner shows.
 TOMATO_LESIONS = ("Tomato*Early_blight", "Tomato*Late_blight", "Tomato*Target_Spot")
 ROWS = {
