@@ -3,13 +3,13 @@
 # Fill in:
 #   1. the image, built from docker/Dockerfile and pushed to your registry (once, at `&image`);
 #   2. the study, in the ConfigMap. Your own images go on the volume, as in `data: /results/images`;
-#   3. the volume's size, maxReplicas, and what a worker asks for.
+#   3. maxReplicas, and what a worker asks for.
 #
-#   kubectl apply -f cluster/kuberay.yaml
+#   kubectl apply -f cluster/kuberay-volume.yaml -f cluster/kuberay.yaml
 #   kubectl logs --follow job/orchestrate
 #
 # The results stay on the volume. To go on with a study, run `kubectl delete rayjob orchestrate` and apply this
-# file again. `kubectl delete -f` would delete the volume too.
+# file again.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -26,16 +26,6 @@ data:
       lr: {low: 1e-4, high: 1e-2, log: true}
     trials: 8
     repeats: 3
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: orchestrate-results
-spec:
-  accessModes: [ReadWriteOnce]  # Only the head mounts it.
-  resources:
-    requests:
-      storage: 100Gi
 ---
 apiVersion: ray.io/v1
 kind: RayJob

@@ -25,7 +25,11 @@ from tests.inference.models import orchestrate
 
 pytestmark = pytest.mark.cluster
 CRD = TOOLS / "ray.io_rayjobs.yaml"
-OBJECTS = {item["kind"]: item for item in yaml.safe_load_all((CHECKOUT / "cluster/kuberay.yaml").read_text())}
+OBJECTS = {
+    item["kind"]: item
+    for file in CHECKOUT.glob("cluster/kuberay*.yaml")
+    for item in yaml.safe_load_all(file.read_text())
+}
 JOB = OBJECTS["RayJob"]
 CLUSTER = JOB["spec"]["rayClusterSpec"]
 PODS = [group["template"]["spec"] for group in (CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"])]
