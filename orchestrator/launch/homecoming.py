@@ -14,6 +14,7 @@ from orchestrator.launch.lineage import finished_trials
 from orchestrator.launch.parcel import with_paths
 from orchestrator.launch.places import FILES, INPUTS, OUT, Place
 from orchestrator.ledger.store import FILE, open_ledger
+from orchestrator.results.report import FOLDERS, keep_users_files
 from orchestrator.study.writer import as_yaml
 
 
@@ -65,6 +66,9 @@ def _take_over(folder: Path, incoming: Path, fetched: set[str]) -> bool:
         with claimed(folder, source=Path()):
             if not finished_trials(folder) <= fetched:
                 return False
+            for name in FOLDERS:
+                if (incoming / name).is_dir():
+                    keep_users_files(folder / name, incoming / name)
             # The ledger goes last, so that it never tells of a model that is not there. The user's files stay.
             for entry in sorted(incoming.iterdir(), key=lambda entry: entry.name == FILE):
                 if entry.is_dir():

@@ -8,6 +8,7 @@ from orchestrator.launch.lineage import finished_trials
 from orchestrator.launch.places import FILES, INPUTS, Place
 from orchestrator.ledger.store import open_ledger
 from orchestrator.study.reader import open_study, read_study
+from tests.results.pages import report
 from tests.toys import sweep_here, toy_study
 
 PLACE = Place("toy")
@@ -46,6 +47,15 @@ def test_no_finished_trial_is_lost(here, fetched, expected, runs, tmp_path):
     for name, run in expected.items():
         assert finished_trials(tmp_path / name) == finished_trials(runs / run)
         assert (tmp_path / name / "trials.csv").read_text() == (runs / run / "trials.csv").read_text()
+
+
+def test_the_users_own_figures_stay(runs, tmp_path):
+    out = shutil.copytree(runs / "early", tmp_path / "out")
+    fetched = shutil.copytree(runs / "late", tmp_path / "in")
+    for folder in (out, fetched):
+        report(folder)
+    (out / "figures" / "mine.svg").write_text("mine")
+    assert (settle(fetched, out) / "figures" / "mine.svg").read_text() == "mine"
 
 
 def test_a_folder_in_use_or_of_other_files_is_left_alone(runs, tmp_path):

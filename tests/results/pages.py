@@ -2,7 +2,12 @@
 
 import base64
 import html
+import os
 import re
+import shutil
+import subprocess
+
+import pytest
 
 from orchestrator.ledger.store import open_ledger
 from orchestrator.results.outputs import write_outputs
@@ -24,3 +29,13 @@ def text_of(page, element):
 
 def picture_of(page, figure):
     return base64.b64decode(re.search(rf'id="figure-{figure}".*?base64,([^"]*)"', page, re.DOTALL)[1])
+
+
+def rendered(address, profile):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("chromium is not on the PATH")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    flags += " disable-sync dump-dom virtual-time-budget=20000 window-size=2400,1400"
+    options = [f"--{flag}" for flag in flags.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
+    options += [f"--user-data-dir={profile}", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    return subprocess.run([browser, *options, address], capture_output=True, text=True, timeout=200).stdout

@@ -188,3 +188,16 @@ class TestStates:
         out = MadeUp(train={"augment": {"brightness": [0.5, 0.5]}}).write(tmp_path / "study")
         report(out)
         assert (20, 110, 30) in [Image.open(file).getpixel((0, 0)) for file in out.glob("pictures/*")]
+
+
+def test_a_new_report_drops_its_own_stale_files_and_keeps_the_users(tmp_path):
+    report(out := MadeUp(trials=3, repeats=1).write(tmp_path / "study"))
+    (out / "figures" / "drafts").mkdir()
+    mine = [out / "tables" / "edited.tex", out / "figures" / "drafts" / "poster.svg"]
+    for file in mine:
+        file.write_text("mine")
+    assert (out / "figures" / "search.png").exists()
+    shutil.copy(MadeUp(trials=0, repeats=1).write(tmp_path / "unsearched") / "ledger.db", out)
+    report(out)
+    assert [file.read_text() for file in mine] == ["mine", "mine"]
+    assert not (out / "figures" / "search.png").exists()

@@ -1,7 +1,6 @@
 """Users' names stay text in every file, and the files open in the programs that they are for."""
 
 import html
-import os
 import shutil
 import subprocess
 
@@ -10,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.results.made_up import MadeUp
-from tests.results.pages import report, text_of
+from tests.results.pages import rendered, report, text_of
 from tests.results.recomputed import check_every_number, read
 
 CLASSES = (
@@ -97,11 +96,7 @@ def test_latex_compiles(hostile, tmp_path):
 
 @pytest.mark.slow
 def test_a_browser_finds_the_arms(hostile, tmp_path):
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    command = [program("chromium"), *(f"--{flag}" for flag in flags.split()), "--disable-sync"]
-    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     alone = shutil.copy(hostile[0] / "report.html", tmp_path)
-    command += [f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", f"file://{alone}"]
-    page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=180).stdout
+    page = rendered(f"file://{alone}", tmp_path / "profile")
     assert all(arm in text_of(page, "table-ranking") for arm in ARMS)
     assert page.count("<img alt=") == len(list(hostile[0].glob("figures/*.png")))

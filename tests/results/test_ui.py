@@ -1,9 +1,7 @@
 import json
-import os
 import shutil
 import signal
 import socket
-import subprocess
 from contextlib import contextmanager
 from unittest import mock
 from urllib.parse import quote
@@ -19,6 +17,7 @@ from orchestrator.results.logged_model import logged_models
 from orchestrator.results.tracking import Tracker
 from tests.inference.models import orchestrate
 from tests.results.mirrored import free_port, mirrored_study, serving
+from tests.results.pages import rendered
 
 
 @pytest.fixture
@@ -31,16 +30,6 @@ def ui(folder):
     port = free_port()
     with serving(["orchestrator", "ui", folder, "--port", port], port) as server:
         yield server, f"http://127.0.0.1:{port}", server.stdout.readline().strip()
-
-
-def rendered(address, profile):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("chromium is not on the PATH")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync dump-dom virtual-time-budget=20000 window-size=2400,1400"
-    options = [f"--{flag}" for flag in flags.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
-    options += [f"--user-data-dir={profile}", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    return subprocess.run([browser, *options, address], capture_output=True, text=True, timeout=200).stdout
 
 
 def test_a_taken_port_and_a_wrong_folder_are_explained(folder, capsys):

@@ -1,17 +1,20 @@
 """`report.html`, and its tables, figures and predictions as files."""
 
 import json
+import shutil
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
-from orchestrator.files import write_durably
+from orchestrator.files import replacing, write_durably
 from orchestrator.hashing import file_digest, key_of
 from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.store import Ledger
 from orchestrator.terminal.console import say
 
 PAGE = "report.html"
+FOLDERS = ("tables", "figures")
 STAMP = ".report.json"
 LOCK = ".report.lock"
 
@@ -26,7 +29,7 @@ def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -
     naming = key_of(study.data.fingerprint, images.paths)
     state = key_of(_state(study), naming, vars(images), _program())
     with FileLock(out / LOCK):
-        stamp = json.loads((out / STAMP).read_bytes()) if (out / STAMP).exists() else {}
+        stamp = _stamp(out)
         intact = stamp.get("state") == state and all((out / file).exists() for file in stamp["files"])
         if intact and not stamp["lacks_pictures"]:
             return out / PAGE
@@ -37,14 +40,18 @@ def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -
         from orchestrator.results.report.pictures import Album
         from orchestrator.results.report.predictions import write_predictions
 
-        (out / STAMP).unlink(missing_ok=True)  # A write that is cut short must not pass for the old one.
+        # A write that is cut short must not pass for the old one.
+        write_durably(out / STAMP, json.dumps({"files": stamp.get("files", [])}).encode())
         evidence = gather(ledger, study, images)
         album = Album(evidence, trust_code)
         files = write_predictions(ledger, evidence, keep=stamp.get("naming") == naming)
         fonts, boxes = fonts_for(str([vars(study.data), [arm.name for arm in study.arms], study.settings]))
         if boxes:
             say(f"No installed font has '{min(boxes)}', so the figures show a box. Install one that has it.")
-        files += write_page(evidence, album, fonts, out / PAGE)
+        with replacing(out / "tables") as tables, replacing(out / "figures") as figures:
+            files += write_page(evidence, album, fonts, out / PAGE, tables, figures)
+            keep_users_files(out / "tables", tables)
+            keep_users_files(out / "figures", figures)
         album.discard_unused()
         names = [file.relative_to(out).as_posix() for file in files]
         stamp = {
@@ -55,6 +62,21 @@ def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -
         }
         write_durably(out / STAMP, json.dumps(stamp).encode())
     return out / PAGE
+
+
+def keep_users_files(folder: Path, successor: Path) -> None:
+    """Copy what no report wrote from one of the report's folders into the one that is to take its place."""
+    written = _stamp(folder.parent).get("files", [])
+    for entry in folder.glob("*"):
+        if f"{folder.name}/{entry.name}" not in written and not (successor / entry.name).exists():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.copytree(entry, successor / entry.name, symlinks=True)
+            else:
+                shutil.copy2(entry, successor / entry.name, follow_symlinks=False)
+
+
+def _stamp(out: Path) -> dict[str, Any]:
+    return json.loads((out / STAMP).read_bytes()) if (out / STAMP).exists() else {}
 
 
 def _state(study: StudyRecord) -> list[object]:

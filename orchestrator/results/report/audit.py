@@ -26,7 +26,7 @@ def audit_lines(evidence: Evidence) -> Iterator[str]:
         f"The images form {counted(len(groups), 'group')}, the largest of {counted(groups.max(), 'image')}. "
         f"A group is one leaf, with any copies of its photos. The leaf is known for {data.known_leaf_share:.0%} of "
         "the images"
-        + ("." if data.known_leaf_share == 1 else "; the rest are grouped with their copies only.")
+        + ("." if data.known_leaf_share == 1 else "; the rest are grouped with their copies and variants.")
     )
     for cohort, parts in images.parts.items():
         in_test, group = np.array(parts) == "test", np.array(images.groups)

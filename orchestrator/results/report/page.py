@@ -23,9 +23,10 @@ Block = str | Table | Chart | list[Table]
 """A list holds one table for each of the other arms, and is folded away as one."""
 
 
-def write_page(evidence: Evidence, album: Album, fonts: list[str], page: Path) -> list[Path]:
-    """Returns every file written. `tables/` and `figures/` are replaced whole, so nothing stale stays."""
-    out = page.parent
+def write_page(
+    evidence: Evidence, album: Album, fonts: list[str], page: Path, tables: Path, figures: Path
+) -> list[Path]:
+    """`tables` and `figures` are new folders. Returns every file, where it will be once they are in place."""
     contents = {
         "Ranking": _ranking(evidence),
         "Comparisons": _comparisons(evidence),
@@ -35,7 +36,7 @@ def write_page(evidence: Evidence, album: Album, fonts: list[str], page: Path) -
         "Data": _data(evidence, album),
         "Methods": iter([methods(evidence)]),
     }
-    with replacing(out / "tables") as tables, replacing(out / "figures") as figures, house_style(fonts):
+    with house_style(fonts):
         tables.mkdir()
         figures.mkdir()
         sections = {
@@ -51,7 +52,11 @@ def write_page(evidence: Evidence, album: Album, fonts: list[str], page: Path) -
     )
     with replacing(page) as scratch:
         scratch.write_text(text, encoding="utf-8")
-    return [page, *(out / "tables").iterdir(), *(out / "figures").iterdir()]
+    folders = {"tables": tables, "figures": figures}
+    return [
+        page,
+        *(page.parent / name / file.name for name, new in folders.items() for file in new.iterdir()),
+    ]
 
 
 def _saved(blocks: Iterator[Block], tables: Path, figures: Path, provenance: str) -> Iterator[dict[str, Any]]:
