@@ -39,7 +39,7 @@ class Evaluation:
     excluded: list[dict[str, str]]
     notes: list[str]
     seen: int
-    """Images that the model was trained or validated on."""
+    """Images that the model was trained or validated on, and the others of their groups."""
     unseen_scores: dict[str, float] | None
     """Without those. None if there is no other image."""
 
@@ -61,7 +61,9 @@ def evaluate(
     matched = match_classes(sorted(counts), model.classes, pairs)
     rows = [row for row in rows if found.entries[row].label in matched]
     answers = track(model.diagnose([Path(found.files[row]) for row in rows]), "Scoring", len(rows))
-    excluded, digests = exclusions(found), found.column("digest")
+    excluded = exclusions(found)
+    trained = [digest.decode() in (seen or ()) for digest in found.column("digest")]
+    familiar = np.isin(found.groups, found.groups[trained])
     truth: list[int] = []
     scored, new = [], []
     for row, answer in zip(rows, answers, strict=True):
@@ -69,7 +71,7 @@ def evaluate(
         if answer.error:
             excluded.append(Excluded(entry.path, entry.label, answer.error))
         else:
-            if digests[row].decode() not in (seen or ()):
+            if not familiar[row]:
                 new.append(len(truth))
             truth.append(model.classes.index(matched[entry.label]))
             scored.append(answer)

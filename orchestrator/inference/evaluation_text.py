@@ -19,11 +19,11 @@ def _unseen(result: Evaluation) -> str:
     if not result.seen:
         return ""
     if not (scores := result.unseen_scores):
-        return "The model was trained or validated on every one of these images, so no score here is a test."
+        return "The model was trained or validated on every one of these leaves, so no score here is a test."
     return (
         f"Accuracy {scores['accuracy']:.2%} and macro F1 {scores['macro_f1']:.2%} on the "
         f"{counted(result.images - result.seen, 'image')} that the model has not seen. Report these.\n"
-        f"The figures below also hold the {result.seen:,} that it was trained or validated on."
+        f"The figures below also hold {result.seen:,} of leaves that it was trained or validated on."
     )
 
 

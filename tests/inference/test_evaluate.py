@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+from PIL import Image, ImageOps
 from sklearn.metrics import accuracy_score, f1_score
 
 from orchestrator import UserError, load_model
@@ -30,6 +31,14 @@ def test_training_images_are_told_from_the_rest_wherever_they_are(study, tmp_pat
     assert (result["images"], result["seen"]) == (60, 48)
     assert result["unseen_scores"] == pytest.approx(trial.test, abs=1e-5)
     assert "on the 12 images that the model has not seen" in orchestrate("evaluate", study, moved).out
+
+
+def test_mirror_images_of_training_photos_are_no_test(study, tmp_path, orchestrate):
+    doubled = shutil.copytree(study.parent / "images", tmp_path / "doubled")
+    for file in list(doubled.glob("*/*")):
+        ImageOps.mirror(Image.open(file)).save(file.with_name(f"mirrored {file.stem}.png"))
+    result = json.loads(orchestrate("evaluate", study, doubled, "--json").out)
+    assert (result["images"], result["seen"]) == (120, 96)
 
 
 def test_classes_are_matched_by_name_and_the_rest_reported(study, tmp_path, orchestrate):
