@@ -9,7 +9,7 @@ import numpy as np
 
 from orchestrator.data import plantvillage
 from orchestrator.data.hints import variant_notes
-from orchestrator.data.listing import NO_LABEL, PARTS, Excluded
+from orchestrator.data.listing import NO_LABEL, NOT_FOUND, PARTS, Excluded
 from orchestrator.data.selection import matching_classes
 from orchestrator.data.sources import list_source
 from orchestrator.data.survey import Survey, survey
@@ -147,7 +147,7 @@ def refusals(found: Survey) -> list[str]:
 
 
 def exclusions(found: Survey) -> list[Excluded]:
-    excluded = found.unreadable + [item for item in found.listing.excluded if item.reason == NO_LABEL]
+    excluded = found.unreadable + [item for item in found.listing.excluded if item.reason != NOT_FOUND]
     for chosen, reason in ((found.doubly_labelled, TWO_LABELS), (found.straddling, STRADDLES)):
         excluded += [Excluded(*found.entries[row][:2], reason) for row in np.flatnonzero(chosen)]
     return sorted(excluded)

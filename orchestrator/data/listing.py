@@ -40,6 +40,8 @@ class Listing:
     name: str = ""
     credit: str = ""
     synthetic: bool = False
+    mapped: bool = False
+    """Whether a leaf map was read."""
 
 
 def folded(name: str) -> str:

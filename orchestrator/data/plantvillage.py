@@ -23,6 +23,7 @@ IMAGES = 54_305
 LEAF_MAPS = ("leaf_grouping/leaf-map.json", "leaf-map.json")
 # The map lies two folders above `raw/color`, which is what many users name.
 MAPS_ABOVE = [f"{up}{name}" for up in ("../", "../../") for name in LEAF_MAPS]
+PHOTO_NAME = re.compile(r"[0-9a-f]{4}-[0-9a-f]{12}___[^/]+$")
 CLASS_IN_LEAF_MAP = {"applefrogeyespot": "appleblackrot"}
 CONDITIONS = {
     "Apple": "Apple_scab|Black_rot|Cedar_apple_rust|healthy",
@@ -72,34 +73,57 @@ def download() -> Path:
     return cached("plantvillage", RELEASE.revision, _build, size=RELEASE.archive_bytes * 3 // 2)
 
 
+def is_its_photo(entry: Entry) -> bool:
+    """By its name, which every mirror keeps: a UUID, three underscores, and the photographer's own."""
+    return "___" in entry.path and bool(PHOTO_NAME.search(entry.path))
+
+
+def leaf_map() -> Path | None:
+    """The official one, for a copy that has none. None if it cannot be had now."""
+
+    def build(path: Path) -> None:
+        from huggingface_hub import get_hf_file_metadata
+
+        get_hf_file_metadata(_url(LEAF_MAPS[0]), timeout=5)  # The download would retry for half a minute.
+        say("Downloading the map of PlantVillage's leaves, which this copy lacks ...")
+        _fetch(LEAF_MAPS[0], RELEASE.leaf_map_sha256, path.parent).rename(path)
+
+    try:
+        return cached("plantvillage", f"{RELEASE.revision}.json", build)
+    except Exception:  # The hub's errors and those of its HTTP library share no base.
+        return None
+
+
 def _build(folder: Path) -> None:
     say(f"Downloading {CREDIT}: {RELEASE.archive_bytes / 1e9:.1f} GB, once.")
     # Outside the entry, so that what an interrupted run fetched is still there for the next.
     downloads = cache_dir() / "plantvillage" / ".download"
     downloads.mkdir(exist_ok=True)
-    leaf_map = _fetch(LEAF_MAPS[0], RELEASE.leaf_map_sha256, downloads)
+    leaves = _fetch(LEAF_MAPS[0], RELEASE.leaf_map_sha256, downloads)
     packed = _fetch("data.zip", RELEASE.archive_sha256, downloads, RELEASE.archive_bytes)
     with open_archive(packed) as archive:
         archive.unpack([path for path in archive.members if "raw/color/" in path and is_image(path)], folder)
-    shutil.copyfile(leaf_map, folder / LEAF_MAPS[1])
+    shutil.copyfile(leaves, folder / LEAF_MAPS[1])
     shutil.rmtree(downloads)
+
+
+def _url(name: str) -> str:
+    from huggingface_hub import hf_hub_url
+
+    endpoint = os.environ.get("HF_ENDPOINT")
+    return hf_hub_url(
+        RELEASE.repository, name, repo_type="dataset", revision=RELEASE.revision, endpoint=endpoint
+    )
 
 
 def _fetch(name: str, sha256: str, folder: Path, size: int | None = None) -> Path:
     """A file of known `size` goes on from where the last run stopped, which `hf_hub_download` does not do."""
-    from huggingface_hub.file_download import hf_hub_url, http_get
+    from huggingface_hub.file_download import http_get
 
-    url = hf_hub_url(
-        RELEASE.repository,
-        name,
-        repo_type="dataset",
-        revision=RELEASE.revision,
-        endpoint=os.environ.get("HF_ENDPOINT"),
-    )
     path = folder / Path(name).name
     with path.open("ab" if size and path.exists() and path.stat().st_size <= size else "wb") as file:
         try:
-            http_get(url, file, resume_size=file.tell(), expected_size=size, displayed_filename=name)
+            http_get(_url(name), file, resume_size=file.tell(), expected_size=size, displayed_filename=name)
         except Exception as error:  # The hub's errors and those of its HTTP library share no base.
             if isinstance(error, OSError) and error.errno in DISK_FULL:
                 raise

@@ -11,7 +11,7 @@ from orchestrator.data.archive import open_archive
 from orchestrator.data.files import RAW_SUFFIXES, is_image, is_table, walk
 from orchestrator.data.folders import read_folders
 from orchestrator.data.inspection import stamp
-from orchestrator.data.listing import Listing, part_named
+from orchestrator.data.listing import Excluded, Listing, part_named
 from orchestrator.data.selection import select
 from orchestrator.data.table import ImageIndex, read_table
 from orchestrator.errors import UserError, did_you_mean
@@ -21,7 +21,7 @@ from orchestrator.terminal.wording import counted, some
 
 
 def list_source(spec: DataSpec, unpack: bool = True) -> Listing:
-    """The images that `spec` asks for. Without `unpack`, those in a zip are listed but cannot be opened."""
+    """The images that `spec` asks for. Without `unpack` they are only listed: no zip is unpacked, no map fetched."""
     if spec.source == "demo":
         listing = replace(_folder(_demo_folder(), spec), name="demo (synthetic leaves)", synthetic=True)
     elif spec.source == "plantvillage":
@@ -32,7 +32,7 @@ def list_source(spec: DataSpec, unpack: bool = True) -> Listing:
         raise UserError(
             f"{spec.source} holds no labelled images. Put them in a folder per class, or give a labels CSV."
         )
-    return select(listing, spec)
+    return select(_with_official_map(listing) if unpack and spec.group_pattern != "none" else listing, spec)
 
 
 def _demo_folder() -> Path:
@@ -110,6 +110,7 @@ def _by_folders(paths: list[str], name: str) -> Listing:
         listing.notes.append(
             f"Left out {counted(len(raw), 'camera raw file')}, a format not read: {some(raw)}."
         )
+        listing.excluded.extend(Excluded(path, "", "a camera raw file") for path in raw)
     return listing
 
 
@@ -134,15 +135,23 @@ def _table_among(paths: list[str], by_folders: Listing, spec: DataSpec) -> str |
 def _with_leaf_map(listing: Listing, paths: list[str], read: Callable[[str], bytes]) -> Listing:
     found = next((path for path in paths if path.endswith("leaf-map.json")), None)
     if found is None:
-        if not {entry.label for entry in listing.entries}.isdisjoint(plantvillage.CLASSES):
-            listing.notes.append(
-                "This copy of PlantVillage has no leaf-map.json, which tells the photos of one leaf. "
-                "Put that file beside the class folders, or use data: plantvillage."
-            )
         return listing
     entries = plantvillage.with_leaves(listing.entries, found, read)
     official = any(entry.label in plantvillage.CLASSES for entry in entries)
-    return replace(listing, entries=entries, credit=plantvillage.CREDIT if official else "")
+    return replace(listing, entries=entries, credit=plantvillage.CREDIT if official else "", mapped=True)
+
+
+def _with_official_map(listing: Listing) -> Listing:
+    """Most copies of PlantVillage lack it, and would put photos of one leaf on both sides of a split."""
+    if listing.mapped or not any(map(plantvillage.is_its_photo, listing.entries)):
+        return listing
+    if official := plantvillage.leaf_map():
+        return _with_leaf_map(listing, ["leaf-map.json"], lambda _: _read(official))
+    note = (
+        "This copy of PlantVillage has no leaf-map.json, and the official one could not be downloaded, so photos of "
+        "one leaf can fall on both sides of a split. Run once online, or put that file beside the class folders."
+    )
+    return replace(listing, notes=[*listing.notes, note])
 
 
 def _read(file: Path) -> bytes:

@@ -55,7 +55,12 @@ def starter_study(spec: DataSpec, target: Path, gpus: int, cpus: int) -> str:
         *[("  # init: [transfer, scratch]", "")] * (not frozen),
         BLANK,
         ("search:", "tuned in each arm, on validation images"),
-        ("  lr: {low: 1e-4, high: 3e-3, log: true}", ""),
+        (
+            "  lr: {low: 1e-3, high: 3e-2, log: true}"
+            if frozen
+            else "  lr: {low: 1e-4, high: 3e-3, log: true}",
+            "",
+        ),
         *[("  dropout: {low: 0.0, high: 0.5}", "")] * bool(gpus),
         BLANK,
         (f"trials: {10 if gpus else 4}", "search trials per arm"),

@@ -103,6 +103,7 @@ def read_table(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> 
         notes.append(f"Images that share a '{table.header[group]}' in {name} stay in one part.")
     if unlisted := sorted(index.paths - {item.path for item in entries} - {item.path for item in excluded}):
         notes.append(f"Left out {counted(len(unlisted), 'image')} with no row in {name}: {some(unlisted)}.")
+        excluded += [Excluded(path, "", "no row in the table") for path in unlisted]
     return Listing(sorted(set(entries)), excluded, notes)
 
 

@@ -81,7 +81,9 @@ def _checked_images(plan: Plan) -> Catalogue:
         say(note)
     if not images.synthetic:
         known = f"The leaf is known for {images.known_leaf_share:.0%} of the images"
-        rest = "the rest are grouped with their copies only. `orchestrate audit` looks for more groups"
+        rest = (
+            "the rest are grouped with their copies and variants. `orchestrate audit` looks for more groups"
+        )
         say(f"{known}; {rest}." if images.known_leaf_share < 1 else f"{known}.")
     return images.sample(smoke.IMAGES_PER_CLASS) if plan.smoke else images
 

@@ -76,9 +76,26 @@ def test_variants_of_one_photo_are_a_group_unless_that_is_turned_off(tmp_path, n
     assert grouped_names(read(tmp_path, group_pattern="none")) == []
 
 
-def test_a_days_photos_are_no_variants(tmp_path):
-    write(tmp_path, [*class_paths(numbers=range(4)), *(f"rust/20240501_{n}.jpg" for n in range(30))])
-    assert grouped_names(read(tmp_path)) == []
+def test_a_days_photos_are_no_variants_and_neither_they_nor_a_small_class_hide_those_that_are(tmp_path):
+    day = [f"rust/20240501_{n}.jpg" for n in range(30)]
+    crops, export = {"IMG_100.jpg", "IMG_100_1.jpg"}, {f"x_jpg.rf.{n}a.jpg" for n in range(25)}
+    named = [f"rust/{name}" for name in crops | export]
+    write(tmp_path, [*class_paths(numbers=range(4)), *day, *named, "rare/a.jpg"])
+    assert sorted(grouped_names(read(tmp_path)), key=len) == [crops, export]
+
+
+@pytest.mark.parametrize(
+    ("held_out", "left_out"),
+    [
+        (["IMG_100_flipLR.jpg"], ["train/rust/IMG_100.jpg"]),
+        (["IMG_100_flipLR.jpg", "IMG_101.jpg"], ["train/rust/IMG_101.jpg"]),  # As a copy.
+        (["IMG_100_test.jpg"], []),
+    ],
+)
+def test_variants_in_two_given_parts_straddle_unless_the_names_start_again(tmp_path, held_out, left_out):
+    train = [f"train/{'rust' if n < 105 else 'healthy'}/IMG_{n}.jpg" for n in range(100, 110)]
+    write(tmp_path, [*train, "test/healthy/a.jpg", *(f"test/rust/{name}" for name in held_out)])
+    assert [item.path for item in read(tmp_path).excluded] == left_out
 
 
 def test_names_that_hint_at_groups_give_a_pattern_that_works(tmp_path):
@@ -120,4 +137,5 @@ def test_a_starter_study_suits_the_data_and_the_machine(tmp_path, monkeypatch):
     assert study["train"] == {"split": "given", "image_size": 64, "epochs": 20, "class_weights": "balanced"}
     cpu, gpu = (started(spec("plantvillage"), tmp_path / "study.yaml", gpus) for gpus in (0, 1))
     assert (cpu["data"], cpu["train"]["freeze"], gpu["train"]["image_size"]) == ("plantvillage", True, 224)
+    assert cpu["search"]["lr"]["low"] < 1e-2 < cpu["search"]["lr"]["high"]
     assert "freeze" not in gpu["train"] and gpu["trials"] > cpu["trials"]

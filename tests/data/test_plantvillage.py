@@ -48,6 +48,10 @@ def hub(official, tmp_path, monkeypatch):
     )
 
     class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            self.end_headers()
+
         def do_GET(self):
             name = self.path.removeprefix("/datasets/a/b/resolve/pin/")
             start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
@@ -121,3 +125,16 @@ def test_a_local_copy_finds_its_leaf_map(official, tmp_path, place):
         zipped(official, tmp_path / "a.zip"),
     ):
         assert grouped_names(read(source)) == LEAVES
+
+
+def test_a_copy_without_a_leaf_map_gets_the_official_one_when_online(hub, tmp_path, monkeypatch):
+    uuid = "0a5e9323-dbad-432d-ac58-d291718345d"
+    copy = write(tmp_path / "kaggle", [path.replace("/", f"/{uuid}") for path in PHOTOS])
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "one leaf can fall on both sides" in read(copy).notes[0]
+    assert grouped_names(read(copy, group_pattern="none")) == []
+    assert count_images(spec(copy)) == (6, 3, False) and not hub.asked
+    for _ in range(2):
+        assert grouped_names(read(copy)) == [{uuid + name for name in leaf} for leaf in LEAVES]
+    assert hub.asked == [("leaf_grouping/leaf-map.json", 0)]

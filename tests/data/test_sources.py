@@ -92,7 +92,7 @@ def test_loose_images_and_raw_files_are_named(tmp_path):
     write(tmp_path, [*class_paths("data/"), "preview.png"])
     (tmp_path / "data" / "rust" / "1.CR2").write_text("")
     found = read(tmp_path)
-    assert found.excluded == [("preview.png", "", "no label")]
+    assert found.excluded == [("data/rust/1.CR2", "", "a camera raw file"), ("preview.png", "", "no label")]
     assert "1.CR2" in found.notes[0] and "preview.png" in found.notes[1]
 
 
