@@ -30,6 +30,10 @@ def network(recipe: Recipe) -> Network:
         raise UnusableSetting(
             "freeze", "a frozen backbone would keep its random weights. Use init: transfer."
         )
+    if recipe.freeze and recipe.separable:
+        raise UnusableSetting(
+            "freeze", "the separable layers would keep their random weights. Remove freeze."
+        )
     own = stored_digest(recipe.weights) if transfer and recipe.weights else ""
     found = facts(recipe, own)
     key = (own or found.hub_id or found.url or "") if transfer else ""

@@ -18,6 +18,7 @@ from tests.toys import command, run, sweep_here, toy_study
         ({"model": "efficientnet_bo"}, "Did you mean 'efficientnet_b"),
         ({"model": "resnet18.a1_in2k"}, "Did you mean 'resnet18.a1_in1k'"),
         ({"freeze": True}, "init: transfer"),
+        ({"init": "transfer", "freeze": True, "separable": True}, "Remove freeze"),
         ({"separable": True}, "no Inception blocks"),
         ({"model": "InceptionV3"}, "cannot take images of 32 px"),
         ({"init": "transfer", "weights": __file__}, "does not hold weights"),

@@ -13,10 +13,12 @@ from orchestrator.results.ui import SWITCHED_OFF
 from tests.results.mirrored import free_port, serving
 from tests.sweeps.watching import (
     assert_mlflow_matches_the_table,
+    family,
     finished,
     mlflow_runs,
     started,
     wait_for,
+    workers,
 )
 from tests.toys import command, run, toy_study
 
@@ -63,7 +65,7 @@ def test_trials_go_on_and_mlflow_catches_up(toy_images, tmp_path, monkeypatch):
         epochs = [epoch for trial in read_study(out).trials for epoch in trial.epochs]
         count = sum(began < epoch.ended < began + seconds - 3 for epoch in epochs)
         print(f"{name} for {seconds} s: {count / (seconds - 3):.2f} epochs a second")
-        return count
+        return count / (seconds - 3)
 
     def logged():
         return sum(run.info.status == "FINISHED" for run in mlflow_runs(out)[1])
@@ -73,11 +75,13 @@ def test_trials_go_on_and_mlflow_catches_up(toy_images, tmp_path, monkeypatch):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
         with started(command(study, tmp_path)) as sweep:
             wait_for(lambda: len(finished(out)) > 1, sweep)
-            epochs_in(20, "up")
+            usual = epochs_in(20, "up")
+            (gcs,) = [process for process in family(sweep) if process.name() == "gcs_server"]
+            assert gcs.cpu_times().user < sum(worker.cpu_times().user for worker in workers(sweep)) / 5
             for outage, seconds in ((server.down, 60), (server.mute, 15), (server.locked, 15)):
                 with outage():
                     before = len(finished(out))
-                    assert epochs_in(seconds, outage.__name__) and len(finished(out)) > before
+                    assert epochs_in(seconds, outage.__name__) > usual / 3 and len(finished(out)) > before
             so_far = len(finished(out))
             wait_for(lambda: time.sleep(2) or logged() >= so_far, sweep)
             with server.down():

@@ -15,7 +15,6 @@ from tests.sweeps.watching import (
     OFTEN,
     assert_mlflow_matches_the_table,
     assert_tidy,
-    family,
     started,
     wait_for,
     workers,
@@ -60,8 +59,6 @@ def test_kills_and_damage_change_no_number(toy_images, tmp_path, one_thread):
     with started(arguments, env=env) as sweep:
         wait_for(lambda: len(saved()[1]) > len(first[1]) + 3, sweep)
         second = saved()
-        (gcs,) = [process for process in family(sweep) if process.name() == "gcs_server"]
-        assert gcs.cpu_times().user < sum(worker.cpu_times().user for worker in workers(sweep)) / 5
         for worker in workers(sweep):
             worker.kill()
         assert sweep.wait() == 0

@@ -1,6 +1,7 @@
 """Two sweeps at once on one empty cache, which between them hold the awkward cases of training."""
 
 import shutil
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -47,8 +48,10 @@ def pair(toy_images, toy_weights, tmp_path_factory):
     with ThreadPoolExecutor() as pool, started(arguments, pieces / "said", env) as sweep:
         done = pool.submit(traced, command(first, frozen), frozen, env)
         wait_for((pieces / "out/sweep.log").exists, sweep)
+        sweep.send_signal(signal.SIGSTOP)
         with pytest.raises(UserError) as refusal:
             sweep_here(second, pieces / "out")
+        sweep.send_signal(signal.SIGCONT)
         statuses = [sweep.wait(), done.result().returncode]
     said = (pieces / "said").read_text()
     assert statuses == [0, 0], said + done.result().stdout + done.result().stderr
