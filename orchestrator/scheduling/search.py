@@ -22,7 +22,8 @@ STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed"
 # Optuna's own figures (10 and 5) would leave an arm of ten trials wholly random and hardly pruned.
 RANDOM_TRIALS = 4
 MEDIAN_NEEDS = 2
-REDUCTION = 3
+# In replays of real curves, keeping a third saves a tenth more epochs than keeping half, and loses twice as much.
+REDUCTION = 2
 
 
 def first_judged_epoch(epochs: int) -> int:
@@ -59,7 +60,9 @@ class Search:
         """Report the trial's new epochs, and judge it on the last."""
         asked, epochs, prune = self.open[trial.number], trial.recipe["epochs"], False
         for epoch in trial.epochs[self.reported.get(trial.number, 0) :]:
-            asked.report(self._value(epoch), epoch.epoch)
+            # A trial is worth its best epoch, so one poor epoch does not end it. The median pruner knows that itself.
+            counted = [epoch] if self.settings.pruner == "median" else trial.epochs[: epoch.epoch]
+            asked.report(max(map(self._value, counted)), epoch.epoch)
             self.reported[trial.number] = epoch.epoch
             prune = first_judged_epoch(epochs) <= epoch.epoch < epochs and asked.should_prune()
         return prune
@@ -94,7 +97,7 @@ class Search:
         return {
             "halving": pruners.SuccessiveHalvingPruner(first, REDUCTION),
             "median": pruners.MedianPruner(n_startup_trials=MEDIAN_NEEDS),
-            "hyperband": pruners.HyperbandPruner(first, epochs, REDUCTION),
+            "hyperband": pruners.HyperbandPruner(first, epochs),
             "none": pruners.NopPruner(),
         }[self.settings.pruner]
 

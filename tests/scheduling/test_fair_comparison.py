@@ -121,14 +121,17 @@ def test_5_pruning_waits_a_fifth_spares_repeats_and_stays_within_the_arm(toy_ima
 
 
 def test_5_a_pruned_score_is_not_chosen(toy_images, tmp_path):
-    # Every trial peaks in its first epoch, and those that are pruned peak highest.
-    worker = scripted(
-        lambda job, epoch: 1 - job.recipe.dropout / 10 if epoch == 1 else job.recipe.dropout / 10
-    )
-    study = toy_study(toy_images, {"epochs": 10}, search=DROPOUT, trials=8, sampler="random")
-    results, _ = sweep_here(study, tmp_path, worker)
-    best = results.trials.query("stage == 'search'").groupby("status").dropout.min()
-    assert best["pruned"] < best["complete"] == results.summary.dropout[0]
+    # The third trial beats the first, but is pruned against the second, which fails in the end.
+    levels, order = (0.5, 0.9, 0.8), {}
+
+    def score(job, epoch):
+        level = levels[order.setdefault(job.recipe.dropout, len(order))]
+        return None if (level, epoch) == (0.9, 10) else level
+
+    study = toy_study(toy_images, {"epochs": 10}, search=DROPOUT, trials=3, sampler="random")
+    results, _ = sweep_here(study, tmp_path, scripted(score))
+    assert results.trials.status.tolist() == ["complete", "failed", "pruned", "complete"]
+    assert results.summary.dropout[0] == results.trials.dropout[0]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the sampler learns from the trials before."""
+"""What the sampler and the pruner make of the trials before."""
 
 import math
 
@@ -16,3 +16,14 @@ def test_tpe_keeps_away_from_rates_that_diverged(toy_images, tmp_path):
     assert (
         results.trials.status[20:] == "failed"
     ).mean() < 0.5  # At random it is 0.6, and unaware of them 1.
+
+
+def test_one_poor_epoch_does_not_end_the_leader(toy_images, tmp_path):
+    def score(job, epoch):
+        return 0.1 if job.recipe.dropout == 0.4 and epoch in (2, 4, 8) else job.recipe.dropout
+
+    search = {"dropout": [0.2, 0.25, 0.3, 0.35, 0.4]}
+    study = toy_study(toy_images, {"epochs": 10}, search=search, sampler="grid", repeats=0)
+    trials = sweep_here(study, tmp_path, scripted(score))[0].trials
+    assert trials.dropout[0] != 0.4 and (trials.status == "pruned").any()
+    assert trials.status[trials.dropout == 0.4].item() == "complete"
