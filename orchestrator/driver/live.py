@@ -14,6 +14,7 @@ from orchestrator.ledger.standings import rank, winner
 from orchestrator.results.standings_text import METRIC_NAMES, score_text
 from orchestrator.scheduling.forecast import Forecast
 from orchestrator.scheduling.planner import Planner
+from orchestrator.study.schema import Study
 from orchestrator.terminal.console import console, printable, say
 from orchestrator.training.job import Update
 
@@ -69,11 +70,7 @@ class View:
             and time.monotonic() > self.began + FIRST_LINE_SECONDS
         ):
             self.advised = True
-            say(
-                f"This study needs about {duration(left)} here. To cut it down, stop with Ctrl-C and add, for example, "
-                "--set data.per_class=100 --set train.image_size=128 --set train.epochs=8 "
-                "--set trials=4 --set repeats=3"
-            )
+            say(f"This study needs about {duration(left)} here. {ways_to_cut(self.planner.study)}")
 
     def _name(self, trial: Trial) -> str:
         return (
@@ -117,6 +114,16 @@ class View:
         parts += [f"{rate:,.0f} images/s"] if rate else []
         parts += [f"about {duration(left)} left"] if left is not None else []
         return ", ".join(parts)
+
+
+def ways_to_cut(study: Study) -> str:
+    text = (
+        "To cut it down, stop with Ctrl-C and add, for example, --set data.per_class=50 "
+        "--set train.image_size=128 --set train.epochs=8 --set trials=4 --set repeats=3"
+    )
+    if several := [name for name, values in study.compare.items() if len(values) > 1]:
+        text += f"\nOr compare less at once: --set 'compare.{several[0]}=[...]' keeps only the values that you list."
+    return text
 
 
 def duration(seconds: float) -> str:

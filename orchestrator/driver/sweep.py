@@ -122,7 +122,8 @@ def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> "Results":
     try:
         study = ledger.read()
         results = write_outputs(ledger, study)
-        show_ranking(study)
+        if any(trial.status != "running" for trial in study.trials):
+            show_ranking(study)
         if in_haste:
             say(f"The tables are written. `orchestrate report {_typed(study.folder)}` updates the report.")
         else:

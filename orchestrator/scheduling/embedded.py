@@ -1,7 +1,11 @@
 """A private Ray instance that listens on loopback only and contacts nobody."""
 
+# ruff: noqa: E402 - Ray reads its switches when it is imported.
+
+import logging
 import os
 import secrets
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +17,9 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
 )
+# In a notebook, importing Ray would ask twice for widgets that nothing here shows.
+logging.getLogger("ray.widgets.util").setLevel(logging.WARNING)
+warnings.filterwarnings("ignore", "IProgress not found")
 
 import psutil
 import ray
