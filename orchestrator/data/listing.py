@@ -14,6 +14,7 @@ PART_WORDS = {
     **dict.fromkeys(("test", "tests", "testing", "testset", "holdout"), "test"),
 }
 NO_LABEL = "no label"
+NO_ROW = "no row in the table"
 NOT_FOUND = "unreadable: no such file"
 
 

@@ -10,7 +10,16 @@ from dataclasses import dataclass
 from itertools import islice
 
 from orchestrator.data.files import is_image
-from orchestrator.data.listing import NO_LABEL, NOT_FOUND, Entry, Excluded, Listing, folded, part_named
+from orchestrator.data.listing import (
+    NO_LABEL,
+    NO_ROW,
+    NOT_FOUND,
+    Entry,
+    Excluded,
+    Listing,
+    folded,
+    part_named,
+)
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study.source import DataSpec
 from orchestrator.terminal.wording import counted, some
@@ -103,7 +112,7 @@ def read_table(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> 
         notes.append(f"Images that share a '{table.header[group]}' in {name} stay in one part.")
     if unlisted := sorted(index.paths - {item.path for item in entries} - {item.path for item in excluded}):
         notes.append(f"Left out {counted(len(unlisted), 'image')} with no row in {name}: {some(unlisted)}.")
-        excluded += [Excluded(path, "", "no row in the table") for path in unlisted]
+        excluded += [Excluded(path, "", NO_ROW) for path in unlisted]
     return Listing(sorted(set(entries)), excluded, notes)
 
 

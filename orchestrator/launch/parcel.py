@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.data import plantvillage
 from orchestrator.data.catalogue import count_images
 from orchestrator.data.files import is_image, is_table, walk
+from orchestrator.data.listing import NO_ROW
 from orchestrator.data.sources import list_source
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
@@ -78,10 +79,10 @@ def _data_files(spec: DataSpec) -> dict[str, Path]:
     if source.is_file() and source.suffix.lower() == ".zip":
         return {spec.source: source}
     # The head makes the selection itself, so that it means the same there.
-    listing = list_source(spec.model_copy(update={"classes": None, "per_class": None}))
+    listing = list_source(spec.model_copy(update={"classes": None, "per_class": None}), unpack=False)
     # Of the folder around a table, only the images that it names are sent.
-    paths = [entry.path for entry in listing.entries] + [item.path for item in listing.excluded]
-    paths = list(filter(is_image, paths))
+    named = [item.path for item in listing.excluded if item.reason != NO_ROW]
+    paths = list(filter(is_image, [entry.path for entry in listing.entries] + named))
     # The head finds a table's absolute path by its end, among the images under the root.
     files = {
         os.path.normpath(f"{listing.root}/{_inside(path, listing.root)}"): listing.root / path
