@@ -81,3 +81,9 @@ def test_the_page_can_be_followed(desk, name):
     for code in blocks(page, "python"):
         code = code.replace('sweep("study.yaml")', 'sweep("runs/my-photos/study.yaml")')
         shell(shlex.join(["python", "-c", code]), desk)
+
+
+def test_nothing_is_printed_while_python_ends_but_errors_are():
+    late = "import sys, os; sys.note = type('Late', (), {'__del__': lambda _, w=os.write: w(2, b'leak')})()"
+    done = run([sys.executable, "-c", f"{late}; import orchestrator.__main__", "status", "nowhere"])
+    assert done.returncode == 2 and "Error:" in done.stderr and "leak" not in done.stderr

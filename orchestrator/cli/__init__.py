@@ -1,6 +1,8 @@
 """The `orchestrate` command. Each command imports what it needs itself, so that `--help` is instant."""
 
+import atexit
 import gc
+import os
 import sys
 
 import typer
@@ -31,7 +33,13 @@ for command in (
     app.command()(command)
 
 
+def _fall_silent() -> None:
+    """Triton, which torch loads, would list every object that was not collected at exit as a leak."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def main() -> None:
+    atexit.register(_fall_silent)  # First in, so it runs after the libraries' own handlers.
     gc.set_threshold(50_000)  # At Python's 700, collecting takes a quarter of the time that imports do.
     try:
         app(prog_name="orchestrate")
