@@ -14,7 +14,7 @@ from functools import partial
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_OFFLINE="1")
 
-from orchestrator.scheduling.embedded import embedded_ray  # isort: skip
+from orchestrator.runtime.local_ray import local_ray  # isort: skip
 
 import numpy as np
 from PIL import Image
@@ -54,7 +54,7 @@ def search(task: Task, **options: bool) -> None:
     decoding = {part: pool.map(decode, task.files[part]) for part in ("train", "validation")}
     asha = ASHAScheduler(max_t=row.epochs, grace_period=max(1, row.epochs // 5), reduction_factor=3)
     mlflow_logger = MLflowLoggerCallback(f"sqlite:///{task.out / 'mlflow.db'}", experiment_name="expert")
-    with pool, embedded_ray(cpus=cores, gpus=0):
+    with pool, local_ray(cpus=cores, gpus=0):
         pixels = {part: np.stack(list(images)) for part, images in decoding.items()}
         trainable = tune.with_parameters(trial, task=task, pixels=pixels, **options)
         results = tune.Tuner(

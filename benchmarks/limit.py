@@ -20,10 +20,10 @@ from workloads import Task
 
 from orchestrator.data.catalogue import catalogue
 from orchestrator.data.splits import split
+from orchestrator.driver.inputs import decode_pixels, fetch_weights
 from orchestrator.driver.plan import make_plan
-from orchestrator.driver.supplies import gather_pixels, gather_weights
 from orchestrator.training.allocator import keep_freed_pages
-from orchestrator.training.inputs import parted
+from orchestrator.training.inputs import chunks
 from orchestrator.training.job import Epoch, Job
 from orchestrator.training.trial import start
 
@@ -38,18 +38,18 @@ def sample_job(study: str) -> Job:
     plan = make_plan(study)
     images, (net,) = catalogue(plan.study.data), plan.networks
     parts = split(images, net.recipe.cohort, plan.study.seed, draw=0)
-    recipe = net.recipe.with_default_rates(net.facts.batch_norm)
+    recipe = net.recipe.with_default_rates(net.info.batch_norm)
     piece = min(plan.capacity.micro_batch([net]), recipe.batch_size)
-    (pixels,) = gather_pixels(images, [net]).values()
+    (pixels,) = decode_pixels(images, [net]).values()
     return Job(
         recipe=recipe.replace(micro_batch=piece, average=False, epochs=1 + TIMED_EPOCHS),
         seed=plan.study.seed,
         classes=len(images.classes),
         labels=images.labels.astype(np.int64),
         pixels=pixels,
-        train=np.concatenate(parted(parts.train, recipe.batch_size)[:SAMPLE_BATCHES]),
+        train=np.concatenate(chunks(parts.train, recipe.batch_size)[:SAMPLE_BATCHES]),
         validation=parts.validation[:SAMPLE_VALIDATION],
-        weights=gather_weights(plan, [net])[net.weights_key],
+        weights=fetch_weights(plan, [net])[net.weights_key],
         weights_key=net.weights_key,
     )
 

@@ -20,10 +20,10 @@ from unittest import mock
 import orchestrator
 from orchestrator.ledger.records import Trial
 from orchestrator.ledger.store import read_study
-from orchestrator.scheduling.machine import Machine
-from orchestrator.scheduling.rank import Report
-from orchestrator.scheduling.worker import Worker
-from orchestrator.terminal.console import console
+from orchestrator.runtime.machine import Machine
+from orchestrator.runtime.rank import Report
+from orchestrator.runtime.worker import Worker
+from orchestrator.terminal import console
 from orchestrator.training.job import Epoch, Job, Outcome, Update
 
 TRIALS, SLOTS, ROUNDS = 2000, 32, 8
@@ -69,7 +69,7 @@ def sleeping_sweep(out: Path, slots: int, trials: int, epochs: int, seconds: flo
         "pruner": "none",
     }
     with (
-        mock.patch("orchestrator.scheduling.tuning.Worker", SleepingWorker),
+        mock.patch("orchestrator.runtime.tune_adapter.Worker", SleepingWorker),
         mock.patch("orchestrator.driver.plan.this_machine", lambda: Machine(slots, 10**12)),
         mock.patch("orchestrator.driver.sweep.write_report"),
         mock.patch.object(console, "quiet", True),

@@ -23,7 +23,7 @@ import orchestrator
 from orchestrator.driver.plan import make_plan
 from orchestrator.ledger.records import Trial
 from orchestrator.ledger.store import read_study
-from orchestrator.scheduling import search
+from orchestrator.search import optuna_search as search
 
 CURVES, TRIALS, DRAWS, WORKERS = 30, 20, 100, 2
 PRUNERS, WARM_UPS = ("halving", "median", "hyperband"), (0.2, 0.3)

@@ -16,8 +16,8 @@ import typer
 
 from orchestrator.files import remove
 from orchestrator.hashing import seed_of
-from tests.results.made_up import MadeUp
-from tests.results.simulation import World, coverage, false_alarms
+from tests.report.made_up import MadeUp
+from tests.report.simulation import World, coverage, false_alarms
 
 app = typer.Typer(add_completion=False)
 CROPS = ("Apple", "Cherry_(including_sour)", "Corn_(maize)", "Grape", "Pepper,_bell", "Potato", "Tomato")

@@ -11,7 +11,7 @@ from unittest import mock
 
 os.environ["PL_DISABLE_FORK"] = "1"  # As AutoGluon does when it starts Ray itself.
 
-from orchestrator.scheduling.embedded import embedded_ray  # isort: skip
+from orchestrator.runtime.local_ray import local_ray  # isort: skip
 
 import pandas as pd
 from autogluon.core.hpo import ray_hpo
@@ -50,7 +50,7 @@ def search(task: Task) -> None:
         return analysis
 
     predictor = MultiModalPredictor("label", "multiclass", eval_metric="accuracy", path=str(task.out))
-    with embedded_ray(cpus=os.cpu_count() or 1, gpus=0), mock.patch.object(ray_hpo, "run", recorded):
+    with local_ray(cpus=os.cpu_count() or 1, gpus=0), mock.patch.object(ray_hpo, "run", recorded):
         predictor.fit(
             frame(task, "train"),
             tuning_data=frame(task, "validation"),

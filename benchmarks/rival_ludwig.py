@@ -7,7 +7,7 @@ Its timm encoder has no dropout to tune, so it searches the learning rate alone.
 
 import os
 
-from orchestrator.scheduling.embedded import embedded_ray  # isort: skip
+from orchestrator.runtime.local_ray import local_ray  # isort: skip
 
 import pandas as pd
 from ludwig.api import LudwigModel
@@ -61,7 +61,7 @@ def config(task: Task) -> dict[str, object]:
 
 
 def search(task: Task) -> None:
-    with embedded_ray(cpus=os.cpu_count() or 1, gpus=0):
+    with local_ray(cpus=os.cpu_count() or 1, gpus=0):
         results = hyperopt(
             config(task),
             training_set=frame(task, "train"),

@@ -18,8 +18,8 @@ from orchestrator.study.recipe import Recipe
 from orchestrator.study.source import DataSpec
 from orchestrator.training import model, separable
 from orchestrator.training.allocator import keep_freed_pages
-from orchestrator.training.facts import facts
 from orchestrator.training.job import Job
+from orchestrator.training.model_info import facts
 from orchestrator.training.pretrained import fetch
 from orchestrator.training.trial import start
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
-from orchestrator.scheduling.embedded import embedded_ray  # isort: skip
+from orchestrator.runtime.local_ray import local_ray  # isort: skip
 
 import timm
 import torch
@@ -120,7 +120,7 @@ def main():
     out = Path(args.out)
     out.mkdir(parents=True, exist_ok=True)
     mlflow_logger = MLflowLoggerCallback(f"sqlite:///{out / 'mlflow.db'}", experiment_name="stock")
-    with embedded_ray(cpus=os.cpu_count(), gpus=0):
+    with local_ray(cpus=os.cpu_count(), gpus=0):
         results = tune.Tuner(
             tune.with_resources(tune.with_parameters(train, args=args), {"cpu": 1}),
             param_space={"lr": tune.loguniform(*args.lr), "dropout": tune.uniform(*args.dropout)},

@@ -10,7 +10,7 @@ from orchestrator.errors import UserError
 
 if TYPE_CHECKING:
     from orchestrator.inference.model import Model
-    from orchestrator.results.outputs import Results
+    from orchestrator.report.outputs import Results
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # Torch's threads would spin while they wait for each other. On a shared machine that makes training ten times slower.

@@ -27,7 +27,7 @@ from filelock import FileLock, Timeout
 
 from orchestrator.errors import UserError
 from orchestrator.files import DISK_FULL, remove
-from orchestrator.terminal.console import say
+from orchestrator.terminal import say
 
 log = logging.getLogger(__name__)
 DEFAULT_LIMIT_GB = 50

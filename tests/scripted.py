@@ -31,7 +31,7 @@ def _outcome(job, last, test):
         wrong = np.arange(len(job.test)) >= test(job) * len(job.test)
         ones = np.ones(len(job.test), np.float32)
         predictions = Predictions(job.test, (job.labels[job.test] + wrong) % job.classes, ones, ones)
-    wanted = job.send_model_above is not None and last.merit(job.metric) > job.send_model_above
+    wanted = job.send_model_above is not None and last.selection_key(job.metric) > job.send_model_above
     return Outcome(
         "complete", parameters=1, predictions=predictions, model=b"%d" % job.seed if wanted else None
     )

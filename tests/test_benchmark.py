@@ -10,7 +10,7 @@ from PIL import Image
 from orchestrator.data.preprocess import ngbvi
 from orchestrator.driver.plan import make_plan
 from orchestrator.ledger.store import read_study
-from orchestrator.scheduling.search import Search
+from orchestrator.search.optuna_search import Search
 from tests.scripted import scripted
 from tests.toys import sweep_here, toy_study
 

@@ -63,19 +63,19 @@ def sweep_here(study, out, worker=lambda job: run_trial(job, CPU), **options):
     """A sweep with one worker in this process, in place of Ray, and without MLflow or the report."""
     jobs = []
 
-    def run_trials(referee, *_):
-        while started := referee.start():
+    def run_trials(controller, *_):
+        while started := controller.start():
             trial, job = started
             jobs.append((trial, job))
             for update in worker(job):
-                if not referee.hear(trial, update):
+                if not controller.hear(trial, update):
                     break
 
     with (
-        mock.patch("orchestrator.driver.sweep.embedded_ray", lambda *_: contextlib.nullcontext()),
+        mock.patch("orchestrator.driver.sweep.local_ray", lambda *_: contextlib.nullcontext()),
         mock.patch("orchestrator.driver.sweep.Mirror"),
         mock.patch("orchestrator.driver.sweep.write_report"),
-        mock.patch("orchestrator.scheduling.tuning.run_trials", run_trials),
+        mock.patch("orchestrator.runtime.tune_adapter.run_trials", run_trials),
     ):
         return orchestrator.sweep(study, out=out, **options), jobs
 

@@ -44,7 +44,7 @@ def main() -> None:
     try:
         app(prog_name="orchestrate")
     except UserError as error:
-        from orchestrator.terminal.console import say
+        from orchestrator.terminal import say
 
         say(f"Error: {error}", style="red")
         sys.exit(2)

@@ -30,7 +30,7 @@ def audit(
 ) -> None:
     """Say what is in a data set and what is wrong with it."""
     from orchestrator.data import audit as auditing
-    from orchestrator.terminal.console import printable
+    from orchestrator.terminal import printable
 
     findings: dict[str, Any] = auditing.audit(data_spec(source, sets))
     print(json.dumps(findings, indent=2) if as_json else printable(auditing.describe(findings)))
@@ -43,8 +43,8 @@ def init(
 ) -> None:
     """Write a short study file that suits this data and this machine."""
     from orchestrator.data.starter import starter_study
-    from orchestrator.scheduling.machine import this_machine
-    from orchestrator.terminal.console import say
+    from orchestrator.runtime.machine import this_machine
+    from orchestrator.terminal import say
 
     spec, target = data_spec(source, sets), out.resolve()
     if target.exists():
@@ -63,7 +63,7 @@ def init(
     say(f"Wrote {out}. Read it, then run:\n  orchestrate sweep {shlex.quote(str(out))}")
 
 
-def data_spec(source: str, sets: list[str] | None) -> "DataSpec":
+def data_spec(source: str, sets: list[str] | None) -> DataSpec:
     from orchestrator.study.reader import open_study, read_study
 
     keys = [key if key.startswith("data.") else f"data.{key}" for key in sets or ()]

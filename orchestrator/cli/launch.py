@@ -30,7 +30,7 @@ def launch(
 ) -> None:
     """Bring up a cluster, run a study there, and bring the results back. Run again, it reattaches."""
     from orchestrator.launch.steps import Launch
-    from orchestrator.terminal.console import on_stdout, say
+    from orchestrator.terminal import on_stdout, say
 
     options = [("--data", data), ("--out", out), *(("--set", assignment) for assignment in sets or ())]
     same = [cluster_file, study, *(word for option in options if option[1] for word in option)]

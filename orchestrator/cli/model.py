@@ -35,9 +35,8 @@ def predict(
     model = _load(folder, arm, trust_code)
     from orchestrator.inference.overlays import Overlays
     from orchestrator.inference.photos import gather
-    from orchestrator.results.spreadsheet import inert
-    from orchestrator.terminal.console import printable, say
-    from orchestrator.terminal.wording import counted
+    from orchestrator.report.spreadsheet import inert
+    from orchestrator.terminal import counted, printable, say
 
     photos, done = gather(images), 0
     overlays = Overlays(model, explain) if explain else None
@@ -80,7 +79,7 @@ def evaluate(
     from orchestrator.inference import evaluation
     from orchestrator.inference.evaluation_text import describe
     from orchestrator.inference.locate import seen_digests
-    from orchestrator.terminal.console import printable
+    from orchestrator.terminal import printable
 
     result = evaluation.evaluate(model, spec, part, match or (), seen_digests(folder, model.saved.card.trial))
     print(json.dumps(vars(result), indent=2) if as_json else printable(describe(result)))
@@ -97,7 +96,7 @@ def export(
     place = locate(folder, arm)
     from orchestrator.inference.export import export_onnx
     from orchestrator.inference.saved import read_model
-    from orchestrator.terminal.console import say
+    from orchestrator.terminal import say
 
     saved = read_model(place)
     say("Exporting and checking the model ...")
@@ -110,7 +109,7 @@ def export(
         )
 
 
-def _load(folder: Path, arm: str | None, trust_code: bool) -> "Model":
+def _load(folder: Path, arm: str | None, trust_code: bool) -> Model:
     """This process is ours, so it can be tuned in ways that a caller of `load_model` might not want."""
     from orchestrator.inference.locate import locate
     from orchestrator.training.allocator import keep_freed_pages

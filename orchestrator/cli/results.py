@@ -18,9 +18,9 @@ def status(folder: Folder) -> None:
     """Show the progress and standings of a running or finished study."""
     from orchestrator.ledger.standings import in_order, ranking
     from orchestrator.ledger.store import read_study
-    from orchestrator.results.report.progress import progress_lines
-    from orchestrator.results.standings_text import show_ranking
-    from orchestrator.terminal.console import say
+    from orchestrator.report.progress import progress_lines
+    from orchestrator.report.standings_text import show_ranking
+    from orchestrator.terminal import say
 
     study = read_study(folder)
     arms = in_order(ranking(study))
@@ -51,8 +51,8 @@ def report(
 ) -> None:
     """Write the tables and report.html from what has finished so far."""
     from orchestrator.ledger.store import open_ledger
-    from orchestrator.results.outputs import write_outputs
-    from orchestrator.results.report import write_report
+    from orchestrator.report.outputs import write_outputs
+    from orchestrator.report.writer import write_report
 
     with open_ledger(folder) as ledger:
         study = ledger.read()

@@ -29,13 +29,13 @@ def sweep(
     ] = None,
 ) -> None:
     """Run a study, or go on with it."""
-    from orchestrator.terminal.console import say
+    from orchestrator.terminal import say
 
     if dry_run:
-        from orchestrator.driver.briefing import brief
         from orchestrator.driver.plan import make_plan
+        from orchestrator.driver.plan_text import print_plan
 
-        brief(make_plan(study, data, out, sets or (), smoke, address, dry_run=True), every_arm=True)
+        print_plan(make_plan(study, data, out, sets or (), smoke, address, dry_run=True), every_arm=True)
         return
     try:
         results = orchestrator.sweep(study, data, out, set=sets or (), smoke=smoke, address=address)

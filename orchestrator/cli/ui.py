@@ -13,21 +13,21 @@ def ui(
 ) -> None:
     """Open MLflow's UI on the study."""
     from orchestrator.ledger.store import read_study
-    from orchestrator.results.relocation import STORE
+    from orchestrator.tracking.relocation import STORE
 
     study = read_study(folder.resolve())
     if not os.environ.get("MLFLOW_TRACKING_URI") and not (folder / STORE).exists():
         _rebuild(study.folder)
-    from orchestrator.results.ui import show
+    from orchestrator.tracking.ui import show
 
     show(study, port)
 
 
 def _rebuild(folder: Path) -> None:
     from orchestrator.driver.folder import claimed
-    from orchestrator.results.artifacts import attach
-    from orchestrator.results.tracking import Tracker
-    from orchestrator.terminal.console import say
+    from orchestrator.terminal import say
+    from orchestrator.tracking.artifacts import attach
+    from orchestrator.tracking.tracker import Tracker
 
     say("Rebuilding MLflow's store from the ledger ...")
     with claimed(folder, source=Path()) as ledger:

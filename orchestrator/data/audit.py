@@ -9,15 +9,14 @@ import numpy as np
 
 from orchestrator.data.background import background_test
 from orchestrator.data.catalogue import catalogue_of, refusals
-from orchestrator.data.hints import group_hints, variant_notes
-from orchestrator.data.listing import NO_LABEL, PARTS
+from orchestrator.data.grouping.hints import group_hints, variant_notes
+from orchestrator.data.sources.listing import NO_LABEL, PARTS
 from orchestrator.data.splits import split
 from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError
 from orchestrator.study.cohort import Cohort
 from orchestrator.study.source import DataSpec
-from orchestrator.terminal.console import printable
-from orchestrator.terminal.wording import counted, some
+from orchestrator.terminal import counted, printable, some
 
 IMBALANCED_FROM = 3
 CLASSES_SHOWN = 40

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data import plantvillage
-from orchestrator.data.hints import variant_notes
-from orchestrator.data.listing import NO_LABEL, NOT_FOUND, PARTS, Excluded
-from orchestrator.data.selection import matching_classes
-from orchestrator.data.sources import list_source
+from orchestrator.data.grouping.hints import variant_notes
+from orchestrator.data.sources import plantvillage
+from orchestrator.data.sources.listing import NO_LABEL, NOT_FOUND, PARTS, Excluded
+from orchestrator.data.sources.reader import list_source
+from orchestrator.data.sources.selection import matching_classes
 from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.study.source import DataSpec
-from orchestrator.terminal.wording import counted, some
+from orchestrator.terminal import counted, some
 
 MAX_UNREADABLE_SHARE = 0.05
 TWO_LABELS = "found under two labels"

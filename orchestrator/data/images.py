@@ -12,7 +12,7 @@ from typing import BinaryIO, Self
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from orchestrator.data.files import is_image, walk
+from orchestrator.data.sources.files import is_image, walk
 from orchestrator.errors import UserError
 
 DECODER_VERSION = 2

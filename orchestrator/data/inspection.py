@@ -19,8 +19,7 @@ from orchestrator.data.images import DECODER_VERSION, Picture, UnreadableImage, 
 from orchestrator.data.parallel import in_parallel
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
-from orchestrator.terminal.console import track
-from orchestrator.terminal.wording import counted
+from orchestrator.terminal import counted, track
 
 MAX_FILE_BYTES = 2 * 10**9
 PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EMFILE, errno.ENOMEM)

@@ -22,7 +22,7 @@ def thread_count() -> int:
     return min(cores or 1, MAX_THREADS)
 
 
-def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """`map`, in order, with only a few results waiting in memory."""
     threads = thread_count()
     step = max(1, min(MAX_CHUNK, len(items) // (8 * threads)))

@@ -15,8 +15,7 @@ from orchestrator.data.parallel import in_parallel
 from orchestrator.data.preprocess import preprocess_key, preprocessor
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
-from orchestrator.terminal.console import track
-from orchestrator.terminal.wording import counted
+from orchestrator.terminal import counted, track
 
 
 def pixels(catalogue: Catalogue, size: int, preprocess: str) -> Path:

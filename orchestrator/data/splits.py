@@ -12,11 +12,11 @@ from functools import lru_cache
 import numpy as np
 
 from orchestrator.data.catalogue import Catalogue
-from orchestrator.data.listing import PARTS
+from orchestrator.data.sources.listing import PARTS
 from orchestrator.errors import UserError
 from orchestrator.hashing import seed_of
 from orchestrator.study.cohort import Cohort
-from orchestrator.terminal.wording import counted, some
+from orchestrator.terminal import counted, some
 
 # Where groups hold several classes, one shuffle can fail to cover every part although another succeeds.
 ATTEMPTS = 20

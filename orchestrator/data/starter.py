@@ -8,17 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data import plantvillage
 from orchestrator.data.audit import IMBALANCED_FROM
 from orchestrator.data.catalogue import catalogue, catalogue_of, count_images
-from orchestrator.data.hints import Hint, group_hints
+from orchestrator.data.grouping.hints import Hint, group_hints
+from orchestrator.data.sources import plantvillage
 from orchestrator.data.splits import split
 from orchestrator.data.survey import survey
 from orchestrator.errors import UserError
 from orchestrator.study.cohort import Cohort
 from orchestrator.study.source import NAMED_SETS, DataSpec
-from orchestrator.terminal.console import printable
-from orchestrator.terminal.wording import counted
+from orchestrator.terminal import counted, printable
 
 # Training images that one trial may see, per core and per card.
 SEEN_PER_CPU = 10_000

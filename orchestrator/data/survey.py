@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.copies import components, find_copies
+from orchestrator.data.grouping.copies import components, find_copies
+from orchestrator.data.grouping.names import Namesakes, variants
 from orchestrator.data.inspection import inspect
-from orchestrator.data.listing import NOT_FOUND, PARTS, Entry, Excluded, Listing
-from orchestrator.data.names import Namesakes, variants
-from orchestrator.data.sources import list_source
+from orchestrator.data.sources.listing import NOT_FOUND, PARTS, Entry, Excluded, Listing
+from orchestrator.data.sources.reader import list_source
 from orchestrator.study.source import DataSpec
 
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from orchestrator.errors import UserError
 from orchestrator.files import DISK_FULL, remove_leftovers
 from orchestrator.ledger.store import FILE, Ledger, open_ledger
-from orchestrator.scheduling.embedded import scratch_parent
+from orchestrator.runtime.local_ray import scratch_parent
 
 LOCK = ".lock"
 NEARLY_FULL_BYTES = 2**20

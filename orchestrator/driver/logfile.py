@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-from orchestrator.results.credentials import redact_logs
-from orchestrator.terminal.console import console
+from orchestrator.terminal import console
+from orchestrator.tracking.credentials import redact_logs
 
 # These install handlers of their own, which write to the terminal.
 NOISY = ("ray", "ray.tune", "ray.air", "ray.train", "optuna", "mlflow", "alembic", "huggingface_hub")

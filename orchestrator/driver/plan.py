@@ -7,13 +7,13 @@ from typing import Any
 
 from orchestrator.data.catalogue import count_images
 from orchestrator.driver.smoke import shrink
-from orchestrator.scheduling.capacity import Capacity, fit
-from orchestrator.scheduling.machine import Machine, this_machine
-from orchestrator.scheduling.networks import Arms, Network, checked_arms
+from orchestrator.runtime.capacity import Capacity, fit
+from orchestrator.runtime.machine import Machine, this_machine
 from orchestrator.study.arms import expand
 from orchestrator.study.document import Document
 from orchestrator.study.reader import StudySource, open_study, read_study
 from orchestrator.study.schema import Study
+from orchestrator.training.model_spec import Arms, ModelSpec, checked_arms
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Plan:
     classes: int
 
     @property
-    def networks(self) -> list[Network]:
+    def networks(self) -> list[ModelSpec]:
         return [net for _, networks in self.arms for net in networks]
 
 
@@ -54,7 +54,7 @@ def make_plan(
         study, arms = shrink(study, written, arms)
         folder = folder.with_name(folder.name + "-smoke")
     if address:
-        from orchestrator.scheduling.cluster import survey
+        from orchestrator.runtime.cluster import survey
 
         machines = survey(address, study.resources, start_nodes=not dry_run)
     else:

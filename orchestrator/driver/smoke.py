@@ -4,10 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.errors import UserError
-from orchestrator.scheduling.networks import Arms, Network, checked_networks
 from orchestrator.study.arms import Arm
 from orchestrator.study.document import Document
 from orchestrator.study.schema import Study
+from orchestrator.training.model_spec import Arms, ModelSpec, checked_specs
 
 IMAGES_PER_CLASS = 5
 IMAGE_SIZES = (64, 96)  # The Inceptions need 75, and some transformers take their own size only.
@@ -18,13 +18,13 @@ def shrink(study: Study, written: Document, arms: Arms) -> tuple[Study, Arms]:
     return study.model_copy(update=small), [_shrunk(arm, networks, written) for arm, networks in arms]
 
 
-def _shrunk(arm: Arm, networks: list[Network], written: Document) -> tuple[Arm, list[Network]]:
+def _shrunk(arm: Arm, networks: list[ModelSpec], written: Document) -> tuple[Arm, list[ModelSpec]]:
     for size in IMAGE_SIZES:
         small = _with(
-            arm, epochs=1, views=1, image_size=min(size, *(net.facts.image_size for net in networks))
+            arm, epochs=1, views=1, image_size=min(size, *(net.info.image_size for net in networks))
         )
         with suppress(UserError):
-            return small, checked_networks(small, written)
+            return small, checked_specs(small, written)
     return _with(arm, epochs=1, views=1), networks
 
 

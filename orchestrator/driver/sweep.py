@@ -1,4 +1,4 @@
-"""A sweep: plan, catalogue, enrol, train, and write the results."""
+"""A sweep: plan, catalogue, register, train, and write the results."""
 
 import os
 import shlex
@@ -12,35 +12,35 @@ from typing import TYPE_CHECKING
 from orchestrator.cache import release_entries
 from orchestrator.data.catalogue import Catalogue, catalogue
 from orchestrator.driver import smoke
-from orchestrator.driver.briefing import brief
-from orchestrator.driver.enrolment import draw_parts, enrol, ready_arms
 from orchestrator.driver.folder import claimed
-from orchestrator.driver.live import View
+from orchestrator.driver.inputs import decode_pixels, fetch_weights
 from orchestrator.driver.logfile import logging_to
 from orchestrator.driver.plan import Plan
-from orchestrator.driver.supplies import gather_pixels, gather_weights
+from orchestrator.driver.plan_text import print_plan
+from orchestrator.driver.progress import View
+from orchestrator.driver.registration import draw_parts, ready_arms, register
 from orchestrator.ledger.standings import trials_by_arm
 from orchestrator.ledger.store import Ledger
-from orchestrator.results.mirror import Mirror
-from orchestrator.results.report import write_report
-from orchestrator.results.standings_text import show_ranking
-from orchestrator.scheduling.embedded import embedded_ray
-from orchestrator.scheduling.jobs import Supplies
-from orchestrator.scheduling.planner import Planner
-from orchestrator.scheduling.referee import Referee
-from orchestrator.terminal.console import on_stdout, say
+from orchestrator.report.standings_text import show_ranking
+from orchestrator.report.writer import write_report
+from orchestrator.runtime.local_ray import local_ray
+from orchestrator.search.controller import TrialController
+from orchestrator.search.jobs import PreparedInputs
+from orchestrator.search.queue import TrialQueue
+from orchestrator.terminal import on_stdout, say
+from orchestrator.tracking.mirror import Mirror
 
 if TYPE_CHECKING:
-    from orchestrator.results.outputs import Results
+    from orchestrator.report.outputs import Results
 
 LOG = "sweep.log"
 MLFLOW_GRACE_SECONDS = 4
 
 
 @on_stdout()
-def run_sweep(plan: Plan, started: float) -> "Results":
+def run_sweep(plan: Plan, started: float) -> Results:
     """`started` is when the time limit began to run."""
-    brief(plan)
+    print_plan(plan)
     try:
         source = Path(plan.study.data.source)
         with _sigterm_interrupts(), claimed(plan.out, source) as ledger, logging_to(plan.out / LOG):
@@ -49,28 +49,28 @@ def run_sweep(plan: Plan, started: float) -> "Results":
         release_entries()
 
 
-def _sweep(plan: Plan, ledger: Ledger, started: float) -> "Results":
+def _sweep(plan: Plan, ledger: Ledger, started: float) -> Results:
     images = _checked_images(plan)
     parts = draw_parts(plan, images)
     arms = ready_arms(plan, images, parts, ledger)
     deadline = plan.study.time_limit and started + plan.study.time_limit
-    planner = Planner(plan.study, arms, trials_by_arm(ledger.trials()), plan.capacity.slots, deadline)
+    queue = TrialQueue(plan.study, arms, trials_by_arm(ledger.trials()), plan.capacity.slots, deadline)
     needed = [
-        net for lane in planner.lanes.values() if not lane.standing.finished for net in lane.ready.networks
+        net for state in queue.arms.values() if not state.standing.finished for net in state.ready.networks
     ]
     # Whatever can refuse the study comes before the ledger takes it as the current one.
-    weights, pixels = gather_weights(plan, needed), gather_pixels(images, needed)
-    code = enrol(plan, images, parts, arms, ledger)
-    supplies = Supplies(images, pixels, weights, code, plan.capacity.resident_bytes)
+    weights, pixels = fetch_weights(plan, needed), decode_pixels(images, needed)
+    code = register(plan, images, parts, arms, ledger)
+    inputs = PreparedInputs(images, pixels, weights, code, plan.capacity.resident_bytes)
     mirror = Mirror(ledger.read())
     trained = False
     try:
-        _train(plan, planner, ledger, supplies, mirror)
+        _train(plan, queue, ledger, inputs, mirror)
         trained = True
     finally:
         with _sigterm_interrupts():  # Ray's shutdown has put the system's own handler back.
             results = _conclude(ledger, mirror, in_haste=not trained)
-    _sign_off(results, planner)
+    _sign_off(results, queue)
     return results
 
 
@@ -88,34 +88,34 @@ def _checked_images(plan: Plan) -> Catalogue:
     return images.sample(smoke.IMAGES_PER_CLASS) if plan.smoke else images
 
 
-def _train(plan: Plan, planner: Planner, ledger: Ledger, supplies: Supplies, mirror: Mirror) -> None:
-    if stored := sum(t.status != "running" for arm in planner.standings for t in arm.searches + arm.repeats):
+def _train(plan: Plan, queue: TrialQueue, ledger: Ledger, inputs: PreparedInputs, mirror: Mirror) -> None:
+    if stored := sum(t.status != "running" for arm in queue.standings for t in arm.searches + arm.repeats):
         say(f"{stored:,} trials are already done, and are not run again.")
-    view = View(planner)
-    referee = Referee(planner, ledger, supplies, [view.hear, mirror.hear])
-    if planner.done:
+    view = View(queue)
+    controller = TrialController(queue, ledger, inputs, [view.hear, mirror.hear])
+    if queue.done:
         return
     if any(net.recipe.freeze for net in plan.networks):
         say("A frozen backbone first runs once on every image and view, so its first trial starts slowly.")
     with view.shown(), _ray_for(plan) as scratch:
-        from orchestrator.scheduling.tuning import run_trials
+        from orchestrator.runtime.tune_adapter import run_trials
 
         with _sigterm_interrupts():  # Joining a cluster installs a handler of Ray's own.
-            run_trials(referee, plan.capacity, scratch, view.tick, bool(plan.address))
+            run_trials(controller, plan.capacity, scratch, view.tick, bool(plan.address))
 
 
 def _ray_for(plan: Plan) -> AbstractContextManager[Path]:
     if plan.address:
-        from orchestrator.scheduling.cluster import connected_ray
+        from orchestrator.runtime.cluster import connected_ray
 
         return connected_ray(plan.address)
     slots, shape = plan.capacity.slots, plan.capacity.shape
-    return embedded_ray(slots * shape.workers * shape.cpus, len(plan.machines[0].cards))
+    return local_ray(slots * shape.workers * shape.cpus, len(plan.machines[0].cards))
 
 
-def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> "Results":
+def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> Results:
     """A sweep that is told to stop writes its tables, and leaves the report for later."""
-    from orchestrator.results.outputs import write_outputs
+    from orchestrator.report.outputs import write_outputs
 
     mirror.finish()
     patience: float = MLFLOW_GRACE_SECONDS
@@ -138,8 +138,8 @@ def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> "Results":
     return results
 
 
-def _sign_off(results: "Results", planner: Planner) -> None:
-    if not all(arm.finished for arm in planner.standings):
+def _sign_off(results: Results, queue: TrialQueue) -> None:
+    if not all(arm.finished for arm in queue.standings):
         say("The time limit ended this run. The same command goes on from each trial's last whole epoch.")
     for arm, cause in results.failures.items():
         say(f"The arm '{arm}' ended without a result. The first cause: {cause}", style="red")

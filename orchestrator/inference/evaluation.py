@@ -11,13 +11,12 @@ import torch
 from torch.nn import functional
 
 from orchestrator.data.catalogue import exclusions
-from orchestrator.data.listing import Excluded, folded
+from orchestrator.data.sources.listing import Excluded, folded
 from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.model import Diagnosis, Model
 from orchestrator.study.source import DataSpec
-from orchestrator.terminal.console import track
-from orchestrator.terminal.wording import counted, some
+from orchestrator.terminal import counted, some, track
 from orchestrator.training.metrics import class_scores, confusion, scores
 
 

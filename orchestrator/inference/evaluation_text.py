@@ -1,7 +1,7 @@
 """An evaluation, as a person reads it."""
 
 from orchestrator.inference.evaluation import Evaluation
-from orchestrator.terminal.wording import counted, some
+from orchestrator.terminal import counted, some
 
 
 def describe(result: Evaluation) -> str:

@@ -56,7 +56,7 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.saved.recipe.model}, arm {self.saved.card.arm!r}, {len(self.classes)} classes>"
 
-    def predict(self, images: Photos) -> "pd.DataFrame":
+    def predict(self, images: Photos) -> pd.DataFrame:
         """A row per photo, in order: `path`, `label`, `confidence`, and `error` if it could not be read."""
         import pandas as pd
 
@@ -65,7 +65,7 @@ class Model:
         ]
         return pd.DataFrame(rows, columns=["path", "label", "confidence", "error"])
 
-    def probabilities(self, images: Photos) -> "pd.DataFrame":
+    def probabilities(self, images: Photos) -> pd.DataFrame:
         """The rows of `predict`, with a calibrated probability for each class."""
         import pandas as pd
 

@@ -12,8 +12,8 @@ from typing import Any
 from ray.autoscaler._private.command_runner import SSHOptions
 
 from orchestrator.errors import UserError
-from orchestrator.launch.places import INSTALLED, MARK, STUDIES, TICKET, VENV
 from orchestrator.launch.provisioning import IN_ENVIRONMENT
+from orchestrator.launch.remote_paths import INSTALLED, MARK, STUDIES, TICKET, VENV
 
 SSH_FAILED = 255
 

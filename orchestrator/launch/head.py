@@ -17,7 +17,17 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 from orchestrator.errors import UserError
 from orchestrator.files import write_durably
 from orchestrator.launch.lineage import finished_trials
-from orchestrator.launch.places import INPUTS, MARK, OUT, PROGRESS, STARTED, STUDIES, STUDY, TICKET, Place
+from orchestrator.launch.remote_paths import (
+    INPUTS,
+    MARK,
+    OUT,
+    PROGRESS,
+    STARTED,
+    STUDIES,
+    STUDY,
+    TICKET,
+    Place,
+)
 
 JOB_SERVER = "http://127.0.0.1:8265"
 POLL_SECONDS = 1

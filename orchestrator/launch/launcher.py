@@ -22,8 +22,8 @@ from orchestrator.files import remove, write_durably
 from orchestrator.launch.cluster_file import ClusterFile
 from orchestrator.launch.connection import Connection, ssh_command
 from orchestrator.launch.package import Package
-from orchestrator.launch.places import VENV
 from orchestrator.launch.provisioning import launcher_config
+from orchestrator.launch.remote_paths import VENV
 
 CLOUD_MODULES = {"aws": "boto3", "gcp": "googleapiclient"}
 KEY_ON_HEAD = "ray_bootstrap_key.pem"

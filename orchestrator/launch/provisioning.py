@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.hashing import key_of
 from orchestrator.launch.cluster_file import START_COMMANDS, ClusterFile
 from orchestrator.launch.package import REQUIREMENTS, Package
-from orchestrator.launch.places import INSTALLED, PACKAGE, STARTED, VENV
+from orchestrator.launch.remote_paths import INSTALLED, PACKAGE, STARTED, VENV
 
 RAY_SETTINGS = {
     "RAY_AUTH_MODE": "token",

@@ -13,17 +13,16 @@ from orchestrator.driver.folder import claimed
 from orchestrator.errors import UserError
 from orchestrator.launch.cluster_file import read_cluster_file
 from orchestrator.launch.connection import Connection, Unreachable
-from orchestrator.launch.homecoming import bring_back
+from orchestrator.launch.download import bring_back
 from orchestrator.launch.launcher import Launcher, missing_tools
 from orchestrator.launch.lineage import finished_trials
 from orchestrator.launch.package import this_package
-from orchestrator.launch.parcel import Parcel, pack
-from orchestrator.launch.places import FILES, INPUTS, OUT, TICKET, Place
 from orchestrator.launch.provisioning import stamp
+from orchestrator.launch.remote_paths import FILES, INPUTS, OUT, TICKET, Place
+from orchestrator.launch.upload import Parcel, pack
 from orchestrator.ledger.store import FILE
 from orchestrator.study.reader import open_study, read_study
-from orchestrator.terminal.console import say
-from orchestrator.terminal.wording import counted
+from orchestrator.terminal import counted, say
 
 RECONNECTIONS, RECONNECT_SECONDS = 40, 15
 

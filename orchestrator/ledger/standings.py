@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from orchestrator.ledger.records import ArmRecord, StudyRecord, Trial
-from orchestrator.training.metrics import merit
+from orchestrator.training.metrics import selection_key
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _best_first(searches: list[Trial], metric: str) -> list[Trial]:
     """A pruned trial's recipe is chosen only if all that outlasted it went on to fail."""
     usable = [trial for trial in searches if trial.status in ("complete", "pruned")]
     return sorted(
-        usable, key=lambda trial: (trial.status == "complete", trial.best.merit(metric)), reverse=True
+        usable, key=lambda trial: (trial.status == "complete", trial.best.selection_key(metric)), reverse=True
     )
 
 
@@ -98,7 +98,7 @@ def rank(standings: list[Standing], metric: str) -> dict[str, list[Standing]]:
         if not arm.scored:
             return (False, False, False, (0, 0), bool(arm.model))
         means = (arm.mean("val_accuracy"), arm.mean("val_macro_f1"), arm.mean("val_loss"))
-        return (True, bool(arm.complete), not arm.failed, merit(metric, *means))
+        return (True, bool(arm.complete), not arm.failed, selection_key(metric, *means))
 
     cohorts = defaultdict(list)
     for arm in standings:

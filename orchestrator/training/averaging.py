@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
-from orchestrator.training.inputs import Inputs, parted
+from orchestrator.training.inputs import Inputs, chunks
 
 # The average leans on about the last sixth of the steps so far, however long the trial is.
 RECENCY = 6
@@ -27,6 +27,6 @@ class Average:
     def settled(self, inputs: Inputs, shuffled: np.ndarray, piece: int) -> nn.Module:
         """The averaged network, with batch-norm statistics of its own from plain training images."""
         count = min(max(len(shuffled) // 10, FEWEST_IMAGES), MOST_IMAGES)
-        parts = parted(shuffled[:count], min(piece, 64))
+        parts = chunks(shuffled[:count], min(piece, 64))
         update_bn((inputs.batch(part) for part in parts), self.network)
         return self.network

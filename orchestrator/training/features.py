@@ -16,7 +16,7 @@ from orchestrator.study.recipe import Augmentation, Recipe
 from orchestrator.training import precision
 from orchestrator.training.augment import draw
 from orchestrator.training.folding import fold_batch_norms
-from orchestrator.training.inputs import Features, Images, parted
+from orchestrator.training.inputs import Features, Images, chunks
 from orchestrator.training.model import Backbone
 
 VERSION = 1
@@ -66,7 +66,7 @@ def _computed(
     device, count = images.device, len(images.pixels)
     backbone = folded()
     random = None if view == PLAIN else np.random.default_rng(seed_of("view", view))
-    for rows in parted(np.arange(count), piece):
+    for rows in chunks(np.arange(count), piece):
         batch = images.batch(rows, draw(random, len(rows)) if random else None)
         with precision.mixed(device, half) if half else precision.full(device):
             computed = backbone(batch)

@@ -47,7 +47,7 @@ class Features:
         return upload(drawn, self.device).float()
 
 
-def parted(rows: np.ndarray, most: int) -> list[np.ndarray]:
+def chunks(rows: np.ndarray, most: int) -> list[np.ndarray]:
     """The fewest parts of at most `most` rows, all of nearly one size, and never a part of one row."""
     return np.array_split(rows, max(1, min(math.ceil(len(rows) / most), len(rows) // 2)))
 

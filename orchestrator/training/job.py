@@ -8,10 +8,10 @@ import numpy as np
 
 from orchestrator.study.recipe import Recipe
 from orchestrator.study.schema import Metric
-from orchestrator.training.metrics import merit
+from orchestrator.training.metrics import selection_key
 
-Merit = tuple[float, float]
-ANY_MERIT = (-np.inf, -np.inf)
+SelectionKey = tuple[float, float]
+ANY_SCORE = (-np.inf, -np.inf)
 CHECKPOINT_SECONDS = 60.0
 # Errors that begin so may be the machine's fault, so the next run tries those trials again.
 OUT_OF_MEMORY, WORKER_DIED = "out of GPU memory", "its worker died"
@@ -34,7 +34,7 @@ class Job:
     weights_key: str = ""
     checkpoint: bytes | None = None
     checkpoint_seconds: float = CHECKPOINT_SECONDS
-    send_model_above: Merit | None = None
+    send_model_above: SelectionKey | None = None
     """The model is sent back only if its best epoch beats this."""
     judged_from: int | None = None
     """From this epoch on, the worker waits after each one to hear whether it is pruned."""
@@ -54,8 +54,8 @@ class Epoch:
     seconds: float
     ended: float
 
-    def merit(self, metric: str) -> Merit:
-        return merit(metric, self.val_accuracy, self.val_macro_f1, self.val_loss)
+    def selection_key(self, metric: str) -> SelectionKey:
+        return selection_key(metric, self.val_accuracy, self.val_macro_f1, self.val_loss)
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ from orchestrator.hashing import seed_of
 from orchestrator.training import precision
 from orchestrator.training.augment import draw
 from orchestrator.training.averaging import Average
+from orchestrator.training.cpu_kernels import CpuKernels
+from orchestrator.training.distributed import SINGLE_RANK, DistributedContext, accumulating
 from orchestrator.training.folding import fold_batch_norms
-from orchestrator.training.inputs import Images, Inputs, parted, upload
+from orchestrator.training.inputs import Images, Inputs, chunks, upload
 from orchestrator.training.job import Epoch, Job
 from orchestrator.training.metrics import scores
 from orchestrator.training.optimizers import Schedule, optimizer_for
-from orchestrator.training.shortcuts import CpuShortcuts
-from orchestrator.training.team import ALONE, Team, accumulating
 
 # Far above anything that a learning network reaches. Normalisation can keep a wrecked one finite.
 DIVERGED = 1e3
@@ -44,20 +44,20 @@ class Trainer:
         head: nn.Module,
         inputs: Inputs,
         device: torch.device,
-        team: Team = ALONE,
+        ranks: DistributedContext = SINGLE_RANK,
     ) -> None:
         """`network` maps `inputs` to logits. It ends in `head`, or is `head`."""
         self.job, self.recipe, self.inputs, self.device = job, job.recipe, inputs, device
         self.network, self.head = network.to(device), head
-        self.team, self.parallel = team, team.parallel(self.network)
+        self.ranks, self.parallel = ranks, ranks.parallel(self.network)
         self.piece = int(job.recipe.micro_batch)
-        self.batches = len(parted(job.train, job.recipe.batch_size))
+        self.batches = len(chunks(job.train, job.recipe.batch_size))
         self.optimizer = optimizer_for(job.recipe, network, head)
         self.schedule = Schedule(job.recipe, self.optimizer, self.batches * job.recipe.epochs)
         # A head on stored features is too small to gain from half precision or shortcuts.
         on_images = isinstance(inputs, Images)
         self.half = precision.half_type(device, job.recipe.precision) if on_images else None
-        if team.summed(torch.tensor(int(self.half is torch.float16))):
+        if ranks.summed(torch.tensor(int(self.half is torch.float16))):
             self.half = torch.float16  # Ranks on unlike cards must all scale their gradients, or none.
         self.images_on_cpu = on_images and device.type == "cpu"
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.half is torch.float16)
@@ -69,7 +69,7 @@ class Trainer:
 
     @property
     def best(self) -> Epoch:
-        return max(self.history, key=lambda epoch: epoch.merit(self.job.metric))
+        return max(self.history, key=lambda epoch: epoch.selection_key(self.job.metric))
 
     @property
     def finished(self) -> bool:
@@ -81,8 +81,8 @@ class Trainer:
         while not self.finished:
             # Each epoch is seeded afresh, so a checkpoint needs no generator's state.
             seed = seed_of(self.job.seed, len(self.history))
-            torch.manual_seed(seed + self.team.rank)
-            started, random = self.team.now(), np.random.default_rng(seed)
+            torch.manual_seed(seed + self.ranks.rank)
+            started, random = self.ranks.now(), np.random.default_rng(seed)
             trained = yield from self._train(random)
             yield self._validate(trained, random, started)
 
@@ -90,21 +90,21 @@ class Trainer:
         self.network.train()
         totals = torch.zeros(2, device=self.device)
         losses = [epoch.val_loss for epoch in self.history]
-        batches = parted(random.permutation(self.job.train), self.recipe.batch_size)
+        batches = chunks(random.permutation(self.job.train), self.recipe.batch_size)
         for step, batch in enumerate(batches, start=len(self.history) * self.batches):
             factor = self.schedule.apply(step, losses)
             totals += self._accumulate(batch, draw(random, len(batch)))
             self._step(step)
             yield len(batch)
-        loss, accuracy = (self.team.summed(totals) / len(self.job.train)).tolist()
+        loss, accuracy = (self.ranks.summed(totals) / len(self.job.train)).tolist()
         return {"train_loss": loss, "train_accuracy": accuracy, "lr": factor * (self.recipe.lr or 0)}
 
     def _accumulate(self, batch: np.ndarray, draws: np.ndarray) -> Tensor:
         """The gradients of the whole batch. Returns this rank's part of the summed loss and of the hits."""
-        share, weight = self.team.batch_share(len(batch))
-        pieces = parted(np.arange(len(batch))[share], self.piece)
+        share, weight = self.ranks.batch_share(len(batch))
+        pieces = chunks(np.arange(len(batch))[share], self.piece)
         # DDP averages over the ranks what ought to be added up.
-        scale, totals = weight * self.team.size / len(batch), []
+        scale, totals = weight * self.ranks.size / len(batch), []
         for piece in pieces:
             with accumulating(self.parallel, more_to_come=piece is not pieces[-1]):
                 totals.append(self._backward(batch[piece], draws[piece], scale))
@@ -112,7 +112,7 @@ class Trainer:
 
     def _backward(self, rows: np.ndarray, draws: np.ndarray, scale: float) -> Tensor:
         inputs, labels = self.inputs.batch(rows, draws), upload(self.job.labels[rows], self.device)
-        with precision.mixed(self.device, self.half), CpuShortcuts() if self.images_on_cpu else nullcontext():
+        with precision.mixed(self.device, self.half), CpuKernels() if self.images_on_cpu else nullcontext():
             logits = self.parallel(inputs).float()
         each = functional.cross_entropy(
             logits, labels, reduction="none", label_smoothing=self.recipe.label_smoothing
@@ -137,7 +137,7 @@ class Trainer:
         with precision.mixed(self.device, self.half):
             if self.average:
                 judged = self.average.settled(self.inputs, random.permutation(self.job.train), self.piece)
-            self.team.align_statistics(judged)
+            self.ranks.align_statistics(judged)
             logits = self.logits(judged, self.job.validation)
         truth = self.job.labels[self.job.validation]
         loss = functional.cross_entropy(logits, torch.from_numpy(truth)).item()
@@ -146,7 +146,7 @@ class Trainer:
             raise Diverged(
                 f"diverged in epoch {len(self.history) + 1} at lr {self.recipe.lr:g}; try a lower lr"
             )
-        found, now = scores(truth, logits.argmax(1).numpy(), self.job.classes), self.team.now()
+        found, now = scores(truth, logits.argmax(1).numpy(), self.job.classes), self.ranks.now()
         epoch = Epoch(
             epoch=len(self.history) + 1,
             val_loss=loss,
@@ -163,16 +163,16 @@ class Trainer:
 
     @torch.no_grad()
     def logits(self, network: nn.Module, rows: np.ndarray) -> Tensor:
-        share, logits = self.team.share(len(rows)), torch.zeros(len(rows), self.job.classes)
+        share, logits = self.ranks.share(len(rows)), torch.zeros(len(rows), self.job.classes)
         network.eval()
         if len(rows[share]):
             piece, area = self.piece, (self.recipe.image_size or 0) ** 2
             if self.images_on_cpu:
                 piece = min(piece, max(SCORED_AT_ONCE // area, 2))
                 network = self._folded(network) if len(rows[share]) * area >= WORTH_FOLDING else network
-            parts = parted(rows[share], piece)
+            parts = chunks(rows[share], piece)
             logits[share] = torch.cat([network(self.inputs.batch(part)) for part in parts]).float().cpu()
-        return self.team.summed(logits)
+        return self.ranks.summed(logits)
 
     def _folded(self, network: nn.Module) -> nn.Module:
         assert self.recipe.image_size

@@ -41,6 +41,6 @@ def scores(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, 
     }
 
 
-def merit(metric: str, accuracy: float, macro_f1: float, loss: float) -> tuple[float, float]:
+def selection_key(metric: str, accuracy: float, macro_f1: float, loss: float) -> tuple[float, float]:
     """Higher is better; ties go to the lower loss. Rounding keeps float error from breaking a tie."""
     return round({"accuracy": accuracy, "macro_f1": macro_f1, "loss": -loss}[metric], 12), -loss

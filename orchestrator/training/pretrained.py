@@ -10,28 +10,28 @@ from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 
 from orchestrator.cache import cached, is_cached
 from orchestrator.hashing import key_of
-from orchestrator.terminal.console import say
-from orchestrator.training.facts import Facts
+from orchestrator.terminal import say
+from orchestrator.training.model_info import ModelInfo
 
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def fetch(model: str, facts: Facts) -> str:
+def fetch(model: str, info: ModelInfo) -> str:
     """Weights that are already here are used without asking any server."""
-    if not facts.hub_id:
-        return _from_url(model, str(facts.url))
+    if not info.hub_id:
+        return _from_url(model, str(info.url))
     for name in HUB_FILES:
-        if isinstance(found := huggingface_hub.try_to_load_from_cache(facts.hub_id, name), str):
+        if isinstance(found := huggingface_hub.try_to_load_from_cache(info.hub_id, name), str):
             return found
     say(f"Downloading the pretrained weights of {model} ...")
     try:  # The download itself would retry for half a minute before it says so.
         with suppress(HfHubHTTPError):
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(facts.hub_id, HUB_FILES[0]))
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(info.hub_id, HUB_FILES[0]))
     except Exception as error:  # Its HTTP library has errors of its own.
         raise ConnectionError("huggingface.co is out of reach") from error
     with suppress(RemoteEntryNotFoundError):
-        return huggingface_hub.hf_hub_download(facts.hub_id, HUB_FILES[0])
-    return huggingface_hub.hf_hub_download(facts.hub_id, HUB_FILES[1])
+        return huggingface_hub.hf_hub_download(info.hub_id, HUB_FILES[0])
+    return huggingface_hub.hf_hub_download(info.hub_id, HUB_FILES[1])
 
 
 def _from_url(model: str, url: str) -> str:

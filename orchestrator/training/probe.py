@@ -8,11 +8,11 @@ from torch import Tensor
 
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study.recipe import EVERYDAY_NAMES, Recipe
-from orchestrator.training.facts import Facts, UnusableSetting
 from orchestrator.training.model import Classifier, build, count_parameters, unloaded
+from orchestrator.training.model_info import ModelInfo, UnusableSetting
 
 
-def probe(recipe: Recipe) -> Facts:
+def probe(recipe: Recipe) -> ModelInfo:
     config = config_of(recipe.model)
     size = recipe.image_size or config.input_size[-1]
     with torch.random.fork_rng(devices=[]):
@@ -20,7 +20,7 @@ def probe(recipe: Recipe) -> Facts:
         if recipe.weights and recipe.init == "transfer":
             _try_weights(recipe.replace(image_size=size))
         activations = _activation_bytes(model, size)
-    return Facts(
+    return ModelInfo(
         image_size=size,
         parameters=count_parameters(model),
         trained_parameters=count_parameters(model.head if recipe.freeze else model),

@@ -15,12 +15,12 @@ from torch.nn import functional
 from orchestrator.cache import cached
 from orchestrator.errors import UserError
 from orchestrator.training import precision
+from orchestrator.training.distributed import SINGLE_RANK, DistributedContext
 from orchestrator.training.features import Store, features
 from orchestrator.training.inputs import Images
 from orchestrator.training.job import OUT_OF_MEMORY, Epoch, Job, Outcome, Predictions, Update
 from orchestrator.training.loop import Diverged, Trainer
 from orchestrator.training.model import Classifier, build, count_parameters
-from orchestrator.training.team import ALONE, Team
 
 UPDATE_SECONDS = 2.0
 CHECKPOINT_SHARE = 0.025
@@ -29,10 +29,12 @@ LONGEST_PAUSE_SECONDS = 900
 """Or one stall of the disk, or a laptop's sleep, would put off the next checkpoint for hours."""
 
 
-def run_trial(job: Job, device: torch.device, team: Team = ALONE, store: Store = cached) -> Iterator[Update]:
+def run_trial(
+    job: Job, device: torch.device, ranks: DistributedContext = SINGLE_RANK, store: Store = cached
+) -> Iterator[Update]:
     """The last update holds the outcome. Trouble with the machine is raised, since it is no fault of the trial."""
     try:
-        yield from _updates(job, device, team, store)
+        yield from _updates(job, device, ranks, store)
     except (OSError, MemoryError, UserError, torch.AcceleratorError):
         raise
     except Exception as error:
@@ -40,30 +42,30 @@ def run_trial(job: Job, device: torch.device, team: Team = ALONE, store: Store =
 
 
 def start(
-    job: Job, device: torch.device, team: Team = ALONE, store: Store = cached
+    job: Job, device: torch.device, ranks: DistributedContext = SINGLE_RANK, store: Store = cached
 ) -> tuple[Classifier, Trainer]:
     recipe = job.recipe
     model = build(recipe, job.classes, job.weights, job.seed)
     if recipe.freeze:
         inputs = features(model.backbone, recipe, job.pixels, job.weights_key, device, store)
-        trainer = Trainer(job, model.head, model.head, inputs, device, team)
+        trainer = Trainer(job, model.head, model.head, inputs, device, ranks)
     else:
         images = Images(job.pixels, recipe.augmentation, device, job.resident_bytes)
-        trainer = Trainer(job, model, model.head, images, device, team)
+        trainer = Trainer(job, model, model.head, images, device, ranks)
     if job.checkpoint:
         trainer.load_state_dict(torch.load(io.BytesIO(job.checkpoint), map_location="cpu", weights_only=True))
     return model, trainer
 
 
-def _updates(job: Job, device: torch.device, team: Team, store: Store) -> Iterator[Update]:
-    sent = saved = team.now()
-    model, trainer = start(job, device, team, store)
-    if (ready := team.now()) - sent > UPDATE_SECONDS:  # Computing features says nothing of the pace to come.
+def _updates(job: Job, device: torch.device, ranks: DistributedContext, store: Store) -> Iterator[Update]:
+    sent = saved = ranks.now()
+    model, trainer = start(job, device, ranks, store)
+    if (ready := ranks.now()) - sent > UPDATE_SECONDS:  # Computing features says nothing of the pace to come.
         yield Update(seconds=ready - sent)
         sent = saved = ready
     update, pause = Update(), 0.0
     for event in trainer.run():
-        now, wait, saving = team.now(), False, False
+        now, wait, saving = ranks.now(), False, False
         if isinstance(event, Epoch):
             update.epochs.append(event)
             if trainer.finished:
@@ -71,7 +73,7 @@ def _updates(job: Job, device: torch.device, team: Team, store: Store) -> Iterat
             # Save now if waiting for one more epoch would leave too much work at risk.
             saving = now - saved + event.seconds > job.checkpoint_seconds and now - saved >= pause
             saving = saving or bool(job.deadline and now + event.seconds > job.deadline)
-            update.checkpoint = _serialised(trainer) if saving and not team.rank else None
+            update.checkpoint = _serialised(trainer) if saving and not ranks.rank else None
             wait = saving or (job.judged_from is not None and event.epoch >= job.judged_from)
         else:
             update.images += event
@@ -82,7 +84,7 @@ def _updates(job: Job, device: torch.device, team: Team, store: Store) -> Iterat
             yield update
             update = Update()
         if saving:
-            saved = team.now()
+            saved = ranks.now()
             pause = min((saved - now) / CHECKPOINT_SHARE, LONGEST_PAUSE_SECONDS)
     update.outcome = _outcome(job, model, trainer)
     update.seconds = time.time() - sent
@@ -102,7 +104,9 @@ def _outcome(job: Job, model: Classifier, trainer: Trainer) -> Outcome:
         return outcome()
     trainer.network.load_state_dict(trainer.best_weights)
     temperature = fitted_temperature(trainer.best_logits, torch.from_numpy(job.labels[job.validation]))
-    wanted = job.send_model_above is not None and trainer.best.merit(job.metric) > job.send_model_above
+    wanted = (
+        job.send_model_above is not None and trainer.best.selection_key(job.metric) > job.send_model_above
+    )
     tested = job.test is not None and trainer.finished
     return outcome(
         temperature=temperature,

@@ -14,9 +14,9 @@ import pytest
 from ruamel.yaml import YAML
 
 from orchestrator.launch.lineage import finished_trials
-from orchestrator.launch.places import STUDIES, VENV
+from orchestrator.launch.remote_paths import STUDIES, VENV
 from orchestrator.study.writer import as_yaml
-from tests.cluster.hosts import CHECKOUT, HOME, SYSTEM_PATH, Network, wait_for
+from tests.cluster.hosts import CHECKOUT, HOME, SYSTEM_PATH, ModelSpec, wait_for
 from tests.toys import toy_study, write_images
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
@@ -81,7 +81,7 @@ def ray_processes(host):
 
 @pytest.fixture
 def machines(tmp_path):
-    with Network(tmp_path) as network:
+    with ModelSpec(tmp_path) as network:
         laptop, head, worker = (network.add(name) for name in ("laptop", "head", "worker"))
         (laptop.home / PROJECT).mkdir()
         laptop.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", f"{PROJECT}/the key")

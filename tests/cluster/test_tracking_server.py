@@ -17,13 +17,13 @@ import pytest
 import requests
 
 import orchestrator
-from orchestrator.results.tracking import MlflowClient
+from orchestrator.tracking.tracker import MlflowClient
 from tests.cluster.deployment import SECRETS, environment_of, services, tool
 from tests.cluster.hosts import wait_for
 from tests.inference.models import orchestrate
-from tests.results.mirrored import free_port, mirrored_study, serving
-from tests.results.test_credentials import leaks, sweep_with_mlflow
 from tests.toys import command, run, toy_study
+from tests.tracking.mirrored import free_port, mirrored_study, serving
+from tests.tracking.test_credentials import leaks, sweep_with_mlflow
 
 pytestmark = pytest.mark.cluster
 PASSWORD = SECRETS["POSTGRES_PASSWORD"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orchestrator.data.demo import LESIONS, draw_leaf, write_demo
+from orchestrator.data.sources.demo import LESIONS, draw_leaf, write_demo
 
 
 @pytest.fixture(scope="module")

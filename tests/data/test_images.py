@@ -73,7 +73,7 @@ def test_what_is_transparent_is_white(tmp_path, mode):
 
 def test_a_colour_profile_is_applied(tmp_path):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    swapped = profile.replace(b"rXYZ", b"@@@@").replace(b"bXYZ", b"rXYZ").replace(b"@@@@", b"bXYZ")
+    swapped = profile.replace(b"rXYZ", b"oo").replace(b"bXYZ", b"rXYZ").replace(b"oo", b"bXYZ")
     renamed = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
     path = save(Image.new("RGB", (16, 16), (200, 100, 20)), tmp_path / "a.png", icc_profile=renamed)
     assert np.abs(load_image(path, 4)[0, 0] - np.array([20, 100, 200])).max() <= 2

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, file_download
 
-from orchestrator.data import plantvillage
 from orchestrator.data.catalogue import count_images
+from orchestrator.data.sources import plantvillage
 from orchestrator.errors import UserError
 from tests.data.pictures import grouped_names, read, spec, write, zipped
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from benchmarks.segmentation import load_pairs, overlap
-from orchestrator.data.demo import draw_leaf
 from orchestrator.data.preprocess import BUILT_IN, preprocess_key, preprocessor
+from orchestrator.data.sources.demo import draw_leaf
 from orchestrator.errors import UserError
 
 GREEN, BROWN, GREY = (70, 130, 50), (120, 75, 40), (150, 145, 155)

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.data import plantvillage
 from orchestrator.data.audit import audit
+from orchestrator.data.sources import plantvillage
 from orchestrator.data.splits import split
 from orchestrator.errors import UserError
 from orchestrator.study.cohort import Cohort

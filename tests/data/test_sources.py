@@ -8,8 +8,8 @@ from collections import Counter
 
 import pytest
 
-from orchestrator.data import archive, files
 from orchestrator.data.catalogue import count_images
+from orchestrator.data.sources import archive, files
 from orchestrator.errors import UserError
 from tests.data.pictures import class_paths, read, spec, write, zipped
 

@@ -13,7 +13,7 @@ import pytest
 import orchestrator
 from orchestrator.ledger.store import FORMAT_VERSION, read_study
 from tests.inference.models import orchestrate
-from tests.results.recomputed import check_every_number
+from tests.report.recomputed import check_every_number
 from tests.sweeps.watching import assert_mlflow_matches_the_table, assert_tidy
 from tests.toys import run
 

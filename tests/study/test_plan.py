@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 from safetensors.torch import load_file, save_file
 
-from orchestrator.driver.live import ways_to_cut
 from orchestrator.driver.plan import make_plan
+from orchestrator.driver.progress import ways_to_cut
 from orchestrator.errors import UserError
-from orchestrator.scheduling.machine import Machine
+from orchestrator.runtime.machine import Machine
 from tests.toys import command, run, sweep_here, toy_study
 
 

@@ -23,7 +23,7 @@ NODES = """
 import os, sys
 from unittest import mock
 os.environ["RAY_TMPDIR"] = sys.argv[1]
-from orchestrator.scheduling import embedded
+from orchestrator.runtime import local_ray as embedded
 from ray.cluster_utils import Cluster
 
 unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
@@ -40,7 +40,7 @@ with mock.patch.multiple("ray._private.node.Node", **unwanted):
 """
 DEMAND = """
 import sys, time
-from orchestrator.scheduling.embedded import ray
+from orchestrator.runtime.local_ray import ray
 ray.init(sys.argv[1])
 for _ in range(200):
     if pending := [g["bundles"][0] for g in ray.util.placement_group_table().values() if g["state"] == "PENDING"]:

@@ -9,8 +9,7 @@ import time
 import pytest
 
 from orchestrator.ledger.store import read_study
-from orchestrator.results.ui import SWITCHED_OFF
-from tests.results.mirrored import free_port, serving
+from orchestrator.tracking.ui import SWITCHED_OFF
 from tests.sweeps.watching import (
     assert_mlflow_matches_the_table,
     family,
@@ -21,6 +20,7 @@ from tests.sweeps.watching import (
     workers,
 )
 from tests.toys import command, run, toy_study
+from tests.tracking.mirrored import free_port, serving
 
 pytestmark = pytest.mark.slow
 

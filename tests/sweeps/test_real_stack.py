@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 from orchestrator.ledger.store import read_study
-from tests.results.mirrored import free_port
 from tests.sweeps.watching import (
     assert_loopback_only,
     assert_mlflow_matches_the_table,
@@ -24,6 +23,7 @@ from tests.sweeps.watching import (
     workers,
 )
 from tests.toys import command, toy_study, write_images
+from tests.tracking.mirrored import free_port
 
 HOSTILE = ("=1+1", "Pepper,_bell [hot] (é)", "<b>rust")
 

@@ -19,7 +19,7 @@ from tests.toys import command, sweep_here, toy_study
 
 # As if ten images' activations filled the memory.
 SHORT_OF_MEMORY = """
-import psutil, orchestrator.cli, orchestrator.scheduling.capacity as capacity
+import psutil, orchestrator.cli, orchestrator.runtime.capacity as capacity
 capacity._image_bytes = lambda net: psutil.virtual_memory().total / 10
 orchestrator.cli.main()
 """

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.slow
 SLOW_CODE = "import time\n\ndef slow(image):\n    time.sleep(0.3)\n    return image\n"
 # One step of one trial ends as it does when Ray's memory monitor strikes.
 OUT_OF_MEMORY = """
-import orchestrator.cli, orchestrator.scheduling.embedded, ray
+import orchestrator.cli, orchestrator.runtime.local_ray, ray
 get, strikes = ray.get, [ray.exceptions.OutOfMemoryError("killed by the memory monitor")]
 def striking(*arguments, **options):
     result = get(*arguments, **options)

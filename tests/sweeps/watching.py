@@ -16,7 +16,7 @@ import pytest
 
 from orchestrator.errors import UserError
 from orchestrator.ledger.store import read_study
-from orchestrator.results.tracking import CURVES, MlflowClient, tracking_uri
+from orchestrator.tracking.tracker import CURVES, MlflowClient, tracking_uri
 from tests.toys import run
 
 OFTEN = {"ORCHESTRATE_CHECKPOINT_SECONDS": "0"}

@@ -5,8 +5,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from orchestrator.training.inputs import Images, parted
-from orchestrator.training.job import ANY_MERIT, Epoch
+from orchestrator.training.inputs import Images, chunks
+from orchestrator.training.job import ANY_SCORE, Epoch
 from orchestrator.training.loop import Trainer, _class_weights
 from orchestrator.training.model import build
 from orchestrator.training.optimizers import _plateaus
@@ -45,7 +45,7 @@ def test_pieces_add_up_to_the_whole_batch(tmp_path):
 
 @pytest.mark.parametrize("schedule", ["cosine", "plateau"])
 def test_a_resumed_trial_ends_as_an_uninterrupted_one(tmp_path, schedule):
-    job = toy_job(tmp_path, {"epochs": 4, "schedule": schedule}, send_model_above=ANY_MERIT)
+    job = toy_job(tmp_path, {"epochs": 4, "schedule": schedule}, send_model_above=ANY_SCORE)
     epochs, outcome = finish(job)
     first = next(update for update in run_trial(replace(job, checkpoint_seconds=0), CPU) if update.checkpoint)
     rest, resumed = finish(replace(job, checkpoint=first.checkpoint))
@@ -68,7 +68,7 @@ def test_a_last_batch_of_one_and_a_batch_larger_than_the_data(tmp_path, batch_si
 def test_parts_hold_every_row_once():
     for count in range(2, 70):
         for most in (3, 7, 32):
-            parts = parted(np.arange(count), most)
+            parts = chunks(np.arange(count), most)
             assert np.concatenate(parts).tolist() == list(range(count))
             assert all(2 <= len(part) <= most for part in parts)
 
@@ -102,8 +102,8 @@ def test_balanced_classes_weigh_the_same(tmp_path):
 
 
 def test_the_saved_weights_and_the_test_scores_are_those_of_the_best_epoch(tmp_path, monkeypatch):
-    monkeypatch.setattr(Epoch, "merit", lambda epoch, metric: (float(epoch.epoch == 2), 0))
-    job = toy_job(tmp_path, {"epochs": 4, "precision": "full"}, send_model_above=ANY_MERIT)
+    monkeypatch.setattr(Epoch, "selection_key", lambda epoch, metric: (float(epoch.epoch == 2), 0))
+    job = toy_job(tmp_path, {"epochs": 4, "precision": "full"}, send_model_above=ANY_SCORE)
     job = replace(job, test=job.validation)
     epochs, outcome = finish(job)
     model = build(job.recipe, 3).eval()

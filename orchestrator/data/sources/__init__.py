@@ -1,0 +1,1 @@
+"""From folders, tables, archives and named sets to a listing of labelled images."""

@@ -1,0 +1,68 @@
+"""The plan, as it is printed before a sweep and by `--dry-run`."""
+
+from orchestrator.driver.plan import Plan
+from orchestrator.driver.smoke import IMAGES_PER_CLASS
+from orchestrator.study.recipe import Augmentation
+from orchestrator.terminal import on_stdout, say
+from orchestrator.training.model_spec import ModelSpec
+
+MOST_ARMS_LISTED = 12
+PREDICTION_BYTES = 140
+
+
+@on_stdout()
+def print_plan(plan: Plan, every_arm: bool = False) -> None:
+    study, arms = plan.study, [arm for arm, _ in plan.arms]
+    searches, repeats = sum(arm.trials for arm in arms), study.repeats * len(arms)
+    epochs = sum((arm.trials + study.repeats) * max(arm.extremes("epochs")) for arm in arms)
+    images = min(plan.images, IMAGES_PER_CLASS * plan.classes) if plan.smoke else plan.images
+    source = "demo (synthetic leaves)" if study.data.source == "demo" else study.data.source
+    say(f"Study    {study.name}", style="bold")
+    say(f"Data     {source}: {images:,} images in {plan.classes} classes")
+    say(f"Arms     {len(arms)}")
+    listed = arms if every_arm or len(arms) <= MOST_ARMS_LISTED else []
+    for arm in listed:
+        say(f"           {arm.name}" + (f" (searching {', '.join(arm.search)})" if arm.search else ""))
+    say(
+        f"Trials   {searches + repeats:,} ({searches:,} search, {repeats:,} repeat), at most {epochs:,} epochs"
+    )
+    where = f", on the cluster at {plan.address}; nodes that join get work too" if plan.address else ""
+    say(f"Workers  {plan.capacity}{where}")
+    cache, output = _size(_cache_bytes(plan, images)), _size(_output_bytes(plan, images))
+    say(f"Disk     about {cache} of cache and {output} of output")
+    say(f"Output   {plan.out}")
+
+
+def _cache_bytes(plan: Plan, images: int) -> float:
+    pixels = {(net.info.image_size, net.recipe.preprocess) for net in plan.networks}
+    features = {_feature_set(net): _feature_bytes(net) for net in plan.networks if net.recipe.freeze}
+    return images * (sum(3 * size**2 for size, _ in pixels) + sum(features.values()))
+
+
+def _feature_set(net: ModelSpec) -> tuple[object, ...]:
+    recipe = net.recipe
+    return (
+        net.weights_key,
+        recipe.image_size,
+        recipe.preprocess,
+        recipe.augmentation,
+        net.info.feature_values,
+    )
+
+
+def _feature_bytes(net: ModelSpec) -> int:
+    views = net.recipe.views if net.recipe.augmentation != Augmentation() else 0
+    return net.info.feature_values * (4 + 2 * views)
+
+
+def _output_bytes(plan: Plan, images: int) -> float:
+    """A model for each arm, the winner's twice more, a checkpoint for each worker, and the test predictions."""
+    models = [4 * max(net.info.parameters for net in networks) for _, networks in plan.arms]
+    trained = 4 * max(net.info.trained_parameters for net in plan.networks)
+    tested = images * sum((arm.recipe.cohort.shares or (0.2,))[-1] for arm, _ in plan.arms)
+    predictions = PREDICTION_BYTES * tested * plan.study.repeats
+    return sum(models) + 2 * max(models) + plan.capacity.slots * 5 * trained + predictions
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 1):,.0f} MB"

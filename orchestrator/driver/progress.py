@@ -1,0 +1,131 @@
+"""The view of a running sweep: a live table in a terminal, plain lines anywhere else."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from orchestrator.ledger.records import Trial
+from orchestrator.ledger.standings import rank, winner
+from orchestrator.report.standings_text import METRIC_NAMES, score_text
+from orchestrator.search.forecast import Forecast
+from orchestrator.search.queue import TrialQueue
+from orchestrator.study.schema import Study
+from orchestrator.terminal import console, printable, say
+from orchestrator.training.job import Update
+
+REDRAW_SECONDS = 0.5
+FIRST_LINE_SECONDS, LINE_SECONDS = 20, 60
+MOST_ROWS = 16
+LONG_SECONDS = 12 * 3600
+
+
+class View:
+    def __init__(self, queue: TrialQueue) -> None:
+        self.queue, self.metric, self.forecast = queue, queue.study.metric, Forecast(queue)
+        self.live: Live | None = None
+        self.began = time.monotonic()
+        self.due = self.began + FIRST_LINE_SECONDS
+        self.advised = False
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        if not console.is_terminal or console.is_dumb_terminal:
+            say("Starting the workers ...")
+            yield
+            return
+        options = {
+            "auto_refresh": False,
+            "transient": True,
+            "redirect_stdout": False,
+            "redirect_stderr": False,
+        }
+        with Live("Starting the workers ...", console=console, **options) as self.live:  # type: ignore[arg-type]
+            self.live.refresh()
+            self.due = 0
+            yield
+
+    def hear(self, trial: Trial, update: Update) -> None:
+        self.forecast.hear(trial, update)
+        if trial.status != "running":
+            say(f"{self._name(trial)}: {self._ending(trial)}", style="red" if trial.error else None)
+
+    def tick(self) -> None:
+        if time.monotonic() < self.due:
+            return
+        self.due = time.monotonic() + (REDRAW_SECONDS if self.live else LINE_SECONDS)
+        left = self.forecast.seconds_left()
+        if self.live:
+            self.live.update(Group(self._running(), self._best(), self._progress(left)), refresh=True)
+        else:
+            say(f"{self._progress(left)}. {self._best()}")
+        if (
+            left
+            and left > LONG_SECONDS
+            and not self.advised
+            and time.monotonic() > self.began + FIRST_LINE_SECONDS
+        ):
+            self.advised = True
+            say(f"This study needs about {duration(left)} here. {ways_to_cut(self.queue.study)}")
+
+    def _name(self, trial: Trial) -> str:
+        return f"Trial {trial.id} ({self.queue.arms[trial.arm].ready.arm.name}; {trial.stage} {trial.number})"
+
+    def _ending(self, trial: Trial) -> str:
+        if trial.status == "failed":
+            return f"failed: {trial.error}"
+        if trial.status == "pruned":
+            return f"pruned after epoch {len(trial.epochs)} of {trial.recipe['epochs']}"
+        return f"complete in {duration(trial.seconds)}, validation {METRIC_NAMES[self.metric]} {self._score(trial)}"
+
+    def _score(self, trial: Trial) -> str:
+        return score_text(self.metric, getattr(trial.best, f"val_{self.metric}")) if trial.best_epoch else ""
+
+    def _running(self) -> Table:
+        table = Table.grid(padding=(0, 2))
+        for trial in list(self.queue.running.values())[:MOST_ROWS]:
+            total = trial.recipe["epochs"]
+            bar = ProgressBar(total, self.forecast.epochs_done(trial), width=16)
+            epoch = f"epoch {min(len(trial.epochs) + 1, total)}/{total}"
+            table.add_row(printable(self._name(trial)), bar, epoch, self._score(trial))
+        return table
+
+    def _best(self) -> str:
+        best = winner(rank(self.queue.standings, self.metric))
+        if not best or not best.scored:
+            return "No trial is complete yet."
+        score = score_text(self.metric, best.mean(f"val_{self.metric}"))
+        return printable(f"Best so far: {best.arm.name}, validation {METRIC_NAMES[self.metric]} {score}")
+
+    def _progress(self, left: float | None) -> str:
+        arms, rate = self.queue.standings, self.forecast.images_per_second()
+        done = sum(trial.status != "running" for arm in arms for trial in arm.searches + arm.repeats)
+        parts = [
+            f"{done:,} of {sum(arm.arm.trials + self.queue.study.repeats for arm in arms):,} trials done"
+        ]
+        if not self.queue.slots:
+            return f"{parts[0]}, waiting for a node to join the cluster"
+        parts += [f"{rate:,.0f} images/s"] if rate else []
+        parts += [f"about {duration(left)} left"] if left is not None else []
+        return ", ".join(parts)
+
+
+def ways_to_cut(study: Study) -> str:
+    text = (
+        "To cut it down, stop with Ctrl-C and add, for example, --set data.per_class=50 "
+        "--set train.image_size=128 --set train.epochs=8 --set trials=4 --set repeats=3"
+    )
+    if several := [name for name, values in study.compare.items() if len(values) > 1]:
+        text += f"\nOr compare less at once: --set 'compare.{several[0]}=[...]' keeps only the values that you list."
+    return text
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,108 @@
+"""A checked study and the local files that it needs, laid out for the head."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.data.catalogue import count_images
+from orchestrator.data.sources import plantvillage
+from orchestrator.data.sources.files import is_image, is_table, walk
+from orchestrator.data.sources.listing import NO_ROW
+from orchestrator.data.sources.reader import list_source
+from orchestrator.errors import UserError
+from orchestrator.hashing import key_of
+from orchestrator.launch.remote_paths import FILES, STUDY
+from orchestrator.study.arms import Arm, expand
+from orchestrator.study.document import Document
+from orchestrator.study.schema import Study
+from orchestrator.study.source import NAMED_SETS, DataSpec
+from orchestrator.study.writer import as_mapping, as_yaml
+from orchestrator.training.model_spec import checked_arms
+
+PATH_KEYS = ("source", "images", "weights", "preprocess")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    study_file: str
+    arms: list[Arm]
+    files: dict[str, Path]
+    """By their place among the inputs."""
+    size: int
+    key: str
+    """Differs once the study or one of its files is edited."""
+
+    def lay_out(self, folder: Path) -> None:
+        """As links, which take no room. The transfer follows them."""
+        (folder / STUDY).write_text(self.study_file, encoding="utf-8")
+        for name, file in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to(file)
+
+
+def pack(study: Study, written: Document) -> Parcel:
+    """Mistakes in the study end here, before any machine is paid for."""
+    expand(study, written)
+    *_, has_parts = count_images(study.data)
+    default_split, arms = checked_arms(study, written, has_parts)
+    files = _data_files(study.data)
+
+    def sent(key: str, value: str) -> str:
+        if key in ("weights", "preprocess"):
+            file = value.rpartition(":")[0] if key == "preprocess" else value
+            files[file] = Path(file)
+        return FILES + value
+
+    text = as_yaml(with_paths(as_mapping(study, default_split), sent))
+    files = {FILES + place: file for place, file in sorted(files.items())}
+    stats = {name: file.stat() for name, file in files.items()}
+    key = key_of(text, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
+    return Parcel(text, [arm for arm, _ in arms], files, sum(stat.st_size for stat in stats.values()), key)
+
+
+def with_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """A study's mapping, with `change(key, path)` for each of its absolute paths."""
+    if isinstance(value, dict):
+        return {name: with_paths(item, change, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [with_paths(item, change, key) for item in value]
+    return change(key, value) if key in PATH_KEYS and str(value).startswith("/") else value
+
+
+def _data_files(spec: DataSpec) -> dict[str, Path]:
+    """By the absolute path under which the head will look for each."""
+    source = Path(spec.source)
+    if spec.source in NAMED_SETS:
+        return {}
+    if source.is_file() and source.suffix.lower() == ".zip":
+        return {spec.source: source}
+    # The head makes the selection itself, so that it means the same there.
+    listing = list_source(spec.model_copy(update={"classes": None, "per_class": None}), unpack=False)
+    # Of the folder around a table, only the images that it names are sent.
+    named = [item.path for item in listing.excluded if item.reason != NO_ROW]
+    paths = list(filter(is_image, [entry.path for entry in listing.entries] + named))
+    # The head finds a table's absolute path by its end, among the images under the root.
+    files = {
+        os.path.normpath(f"{listing.root}/{_inside(path, listing.root)}"): listing.root / path
+        for path in paths
+    }
+    if source.is_dir():
+        if any(_inside(path, listing.root).startswith("/") for path in paths):
+            raise UserError(
+                f"The table in {source} names images outside that folder. Give the table as the data."
+            )
+        own = [
+            path
+            for path in walk(source)
+            if is_image(path) or is_table(path) or path.endswith("leaf-map.json")
+        ]
+        files |= {os.path.normpath(source / path): source / path for path in own + plantvillage.MAPS_ABOVE}
+    else:
+        files[spec.source] = source
+    return {place: file for place, file in files.items() if file.is_file()}
+
+
+def _inside(path: str, root: Path) -> str:
+    return path.removeprefix(f"{root}/")

@@ -1,0 +1,1 @@
+"""The ledger as tables, statistics, figures and a page."""

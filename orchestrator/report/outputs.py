@@ -1,0 +1,40 @@
+"""The tables and the winner's model, rebuilt from the ledger."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from orchestrator.files import remove
+from orchestrator.ledger.models import copy_model, model_folder
+from orchestrator.ledger.records import StudyRecord
+from orchestrator.ledger.standings import in_order, ranking, winner
+from orchestrator.ledger.store import Ledger
+from orchestrator.report.rows import TRIAL_COLUMNS, image_columns, summary_rows, trial_rows
+from orchestrator.report.spreadsheet import write_csv
+
+
+@dataclass(frozen=True)
+class Results:
+    out: Path
+    summary: pd.DataFrame
+    trials: pd.DataFrame
+    winner: str | None
+    failures: dict[str, str]
+    """The arms that ended without a result, each with the first cause."""
+
+
+def write_outputs(ledger: Ledger, study: StudyRecord) -> Results:
+    cohorts, out = ranking(study), study.folder
+    arms, best = in_order(cohorts), winner(cohorts)
+    summary = pd.DataFrame(summary_rows(cohorts)).astype({"rank": "Int64", "parameters": "Int64"})
+    trials = pd.DataFrame(trial_rows(arms), columns=TRIAL_COLUMNS).astype({"best_epoch": "Int64"})
+    write_csv(summary, out / "summary.csv")
+    write_csv(trials, out / "trials.csv")
+    write_csv(pd.DataFrame(image_columns(ledger.images(study.data.fingerprint))), out / "images.csv")
+    if not best or not best.model:
+        remove(out / "model")
+    elif model_folder(out, best.model).is_dir():
+        copy_model(model_folder(out, best.model), out / "model")
+    failures = {arm.arm.name: arm.first_error for arm in arms if arm.finished and not arm.scored}
+    return Results(out, summary, trials, best.arm.name if best else None, failures)

@@ -1,0 +1,110 @@
+"""The leaves that the report shows. Each is made once and kept in `pictures/`, since the data may go."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from orchestrator.cache import cached
+from orchestrator.data.images import load_image
+from orchestrator.errors import UserError
+from orchestrator.files import remove, replacing
+from orchestrator.hashing import key_of
+from orchestrator.report.evidence import Evidence
+from orchestrator.study.recipe import PREPROCESSORS, Augmentation, Recipe, shown
+
+SIZE = 192
+DRAWS = 6
+
+
+class Album:
+    """Each method gives None for a picture that is not kept and cannot be made now."""
+
+    def __init__(self, evidence: Evidence, trust_code: bool) -> None:
+        self.evidence, self.trust_code = evidence, trust_code
+        self.folder = evidence.study.folder / "pictures"
+        self.lacking = False
+        self._used: set[Path] = set()
+        self.sample = next(iter(evidence.images.parts.values())).index("train")
+
+    def leaf(self, row: int) -> np.ndarray | None:
+        return self._kept(("leaf", row), lambda: load_image(self.evidence.images.files[row], SIZE))
+
+    def preprocessed(self) -> Iterator[tuple[str, np.ndarray | None]]:
+        leaf, study = self.leaf(self.sample), self.evidence.study
+        yield "color", leaf
+        # The study's own settings name the folder's copy of a user's function, where the arms name the original.
+        names = [name for name in self._in_use("preprocess") if name in PREPROCESSORS and name != "color"]
+        for name in dict.fromkeys([*names, *_users_functions(study.settings)]):
+            yield Path(name).name, self._kept(("preprocess", self.sample, name), self._preprocess, leaf, name)
+
+    def augmented(self) -> Iterator[tuple[str, list[np.ndarray | None]]]:
+        leaf = self.leaf(self.sample)
+        for value in self._in_use("augment"):
+            if (ranges := Recipe(augment=value).augmentation) != Augmentation():
+                strip = self._kept(("augment", self.sample, ranges.model_dump()), _augment, leaf, ranges)
+                yield shown(value), [None] if strip is None else [*np.split(strip, DRAWS)]
+
+    def discard_unused(self) -> None:
+        for file in set(self.folder.glob("*.png")) - self._used:
+            remove(file)
+
+    def _in_use(self, setting: str) -> list[Any]:
+        values = [
+            v for arm in self.evidence.study.arms for v in arm.search.get(setting) or [arm.fixed[setting]]
+        ]
+        return list({key_of(value): value for value in values}.values())
+
+    def _preprocess(self, leaf: np.ndarray, name: str) -> np.ndarray | None:
+        from orchestrator.data.preprocess import preprocessor
+
+        if name in PREPROCESSORS:
+            return preprocessor(name)(leaf)
+        return preprocessor(str(self.evidence.study.folder / name))(leaf) if self.trust_code else None
+
+    def _kept(
+        self, what: tuple[Any, ...], make: Callable[..., np.ndarray | None], *inputs: Any
+    ) -> np.ndarray | None:
+        file = self.folder / f"{key_of(self.evidence.study.data.fingerprint, what)}.png"
+        self._used.add(file)
+        if file.exists():
+            return np.asarray(Image.open(file))
+        try:
+            picture = None if any(each is None for each in inputs) else make(*inputs)
+        except UserError:  # The image has gone, or the user's function will not take it.
+            picture = None
+        if picture is None:
+            self.lacking = True
+        else:
+            with replacing(file) as scratch:
+                Image.fromarray(picture).save(scratch, compress_level=1)
+        return picture
+
+
+def _users_functions(settings: Any) -> Iterator[str]:
+    if isinstance(settings, dict | list):
+        for value in settings.values() if isinstance(settings, dict) else settings:
+            yield from _users_functions(value)
+    elif isinstance(settings, str) and settings.startswith("code/") and ".py:" in settings:
+        yield settings
+
+
+def _augment(leaf: np.ndarray, ranges: Augmentation) -> np.ndarray:
+    """The draws, one above the other. Cached, so that only the first study of these images imports torch."""
+
+    def paint(path: Path) -> None:
+        import torch
+
+        from orchestrator.training.augment import as_input, augment, draw
+
+        batch = augment(
+            as_input(torch.from_numpy(np.stack([leaf] * DRAWS))),
+            ranges,
+            draw(np.random.default_rng(0), DRAWS),
+        )
+        path.write_bytes(batch.permute(0, 2, 3, 1).mul(255).round().byte().numpy().tobytes())
+
+    entry = cached("pictures", key_of(leaf.tobytes().hex(), ranges.model_dump(), DRAWS) + ".rgb", paint)
+    return np.fromfile(entry, np.uint8).reshape(-1, SIZE, 3)

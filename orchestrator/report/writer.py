@@ -1,0 +1,97 @@
+"""`report.html`, and its tables, figures and predictions as files."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from orchestrator.files import replacing, write_durably
+from orchestrator.hashing import file_digest, key_of
+from orchestrator.ledger.records import StudyRecord
+from orchestrator.ledger.store import Ledger
+from orchestrator.terminal import say
+
+PAGE = "report.html"
+FOLDERS = ("tables", "figures")
+STAMP = ".report.json"
+LOCK = ".report.lock"
+
+
+def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -> Path:
+    """Does nothing if the files already show this state of the study.
+
+    The folder's copy of a user's preprocessing is run, to picture a leaf under it, only with `trust_code`.
+    """
+    out, images = study.folder, ledger.images(study.data.fingerprint)
+    # Images that are renamed keep their fingerprint.
+    naming = key_of(study.data.fingerprint, images.paths)
+    state = key_of(_state(study), naming, vars(images), _program())
+    with FileLock(out / LOCK):
+        stamp = _stamp(out)
+        intact = stamp.get("state") == state and all((out / file).exists() for file in stamp["files"])
+        if intact and not stamp["lacks_pictures"]:
+            return out / PAGE
+
+        from orchestrator.report.evidence import gather
+        from orchestrator.report.fonts import fonts_for
+        from orchestrator.report.page import write_page
+        from orchestrator.report.pictures import Album
+        from orchestrator.report.predictions import write_predictions
+
+        # A write that is cut short must not pass for the old one.
+        write_durably(out / STAMP, json.dumps({"files": stamp.get("files", [])}).encode())
+        evidence = gather(ledger, study, images)
+        album = Album(evidence, trust_code)
+        files = write_predictions(ledger, evidence, keep=stamp.get("naming") == naming)
+        fonts, boxes = fonts_for(str([vars(study.data), [arm.name for arm in study.arms], study.settings]))
+        if boxes:
+            say(f"No installed font has '{min(boxes)}', so the figures show a box. Install one that has it.")
+        with replacing(out / "tables") as tables, replacing(out / "figures") as figures:
+            files += write_page(evidence, album, fonts, out / PAGE, tables, figures)
+            keep_users_files(out / "tables", tables)
+            keep_users_files(out / "figures", figures)
+        album.discard_unused()
+        names = [file.relative_to(out).as_posix() for file in files]
+        stamp = {
+            "state": state,
+            "naming": naming,
+            "files": names,
+            "lacks_pictures": album.lacking or bool(boxes),
+        }
+        write_durably(out / STAMP, json.dumps(stamp).encode())
+    return out / PAGE
+
+
+def keep_users_files(folder: Path, successor: Path) -> None:
+    """Copy what no report wrote from one of the report's folders into the one that is to take its place."""
+    written = _stamp(folder.parent).get("files", [])
+    for entry in folder.glob("*"):
+        if f"{folder.name}/{entry.name}" not in written and not (successor / entry.name).exists():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.copytree(entry, successor / entry.name, symlinks=True)
+            else:
+                shutil.copy2(entry, successor / entry.name, follow_symlinks=False)
+
+
+def _stamp(out: Path) -> dict[str, Any]:
+    return json.loads((out / STAMP).read_bytes()) if (out / STAMP).exists() else {}
+
+
+def _state(study: StudyRecord) -> list[object]:
+    trials = [(trial.id, trial.status, len(trial.epochs), trial.ended) for trial in study.trials]
+    return [
+        study.id,
+        study.settings,
+        study.environment,
+        vars(study.data),
+        list(map(vars, study.arms)),
+        trials,
+    ]
+
+
+def _program() -> list[str]:
+    """Another release may write another report from the same ledger."""
+    results = Path(__file__).parent
+    return [file_digest(file) for file in sorted([*results.rglob("*.py"), *results.rglob("*.jinja")])]

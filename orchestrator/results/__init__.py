@@ -1,1 +1,0 @@
-"""Views of the ledger: tables, statistics, the report and MLflow."""

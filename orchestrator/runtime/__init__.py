@@ -1,0 +1,1 @@
+"""Running trials on workers and nodes. It uses Ray, and never Optuna."""

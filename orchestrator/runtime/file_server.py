@@ -1,0 +1,165 @@
+"""Files for nodes that share no disk with the driver. Each reaches a node's cache once, through Ray."""
+
+import os
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.cache import Build, cache_dir, cached, is_cached
+from orchestrator.hashing import stored_digest
+from orchestrator.training.job import Job
+
+# Two chunks are in flight at a time, which fits the smallest object store that Ray allows.
+CHUNK_BYTES, IN_FLIGHT = 16 * 2**20, 2
+POLL_SECONDS = 0.5
+
+
+def this_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def on_node(node: str) -> dict[str, Any]:
+    """Options for light work that must run on one node, however busy it is."""
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A file on one node, and the cache entry that it becomes on the others."""
+
+    kind: str
+    name: str
+    node: str
+    file: Path
+    size: int
+
+    @classmethod
+    def of(cls, kind: str, name: str, file: Path) -> Parcel:
+        return cls(kind, name, this_node(), file, file.stat().st_size)
+
+    def copy_to(self, target: Path) -> None:
+        read, coming = _read_chunk.options(**on_node(self.node)), deque[Any]()
+        with target.open("wb") as file:
+            for start in range(0, self.size, CHUNK_BYTES):
+                coming.append(read.remote(self.file, start))
+                if len(coming) == IN_FLIGHT:
+                    file.write(answer(coming.popleft()))
+            file.writelines(map(answer, coming))
+
+
+@ray.remote
+def _read_chunk(path: Path, start: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(CHUNK_BYTES)
+
+
+def answer(reference: Any) -> Any:
+    """A remote call's result, or its own error in place of Ray's wrapping."""
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+
+
+class _Keeper:
+    """Runs beside the driver, in its cache, and says which worker is to compute what no node has yet."""
+
+    def __init__(self, cache: Path) -> None:
+        os.environ["ORCHESTRATE_CACHE"] = str(cache)
+        self.claims: dict[str, str] = {}
+        self.lock = threading.Lock()
+
+    def inputs(self, pixels: Path, weights: str | None) -> list[Parcel]:
+        parcels = [Parcel.of("pixels", pixels.name, pixels)]
+        if weights:
+            name = stored_digest(weights)[:16] + Path(weights).suffix
+            parcels.append(Parcel.of("weights", name, Path(weights)))
+        return parcels
+
+    def claim(self, kind: str, name: str, actor: str) -> Parcel | bool:
+        """The finished entry, or else whether it is for this actor to compute."""
+        with self.lock:
+            if is_cached(kind, name):
+                return Parcel.of(kind, name, cached(kind, name, Path.touch))
+            holder = self.claims.get(name)
+            if not holder or ray._private.state.actors(holder)["State"] == "DEAD":
+                self.claims[name] = actor
+            return self.claims[name] == actor
+
+    def collect(self, parcel: Parcel) -> None:
+        cached(parcel.kind, parcel.name, parcel.copy_to, parcel.size)
+
+    def release(self, name: str) -> None:
+        with self.lock:
+            self.claims.pop(name, None)
+
+
+@dataclass(frozen=True)
+class FileServer:
+    keeper: Any
+    node: str
+    cache: Path
+
+
+def start_file_server() -> FileServer:
+    """It lasts for as long as the driver is connected."""
+    keeper = ray.remote(_Keeper).options(**on_node(this_node()), max_concurrency=16)
+    return FileServer(keeper.remote(cache_dir()), this_node(), cache_dir())
+
+
+class FileClient:
+    """A worker's end of the file_server. It writes what it fetches into `notes`."""
+
+    def __init__(self, file_server: FileServer, notes: list[str]) -> None:
+        self.keeper, self.notes = file_server.keeper, notes
+        self.at_home = file_server.node == this_node()
+        if self.at_home:
+            os.environ["ORCHESTRATE_CACHE"] = str(file_server.cache)
+
+    def localised(self, job: Job) -> Job:
+        if self.at_home:
+            return job
+        pixels, *weights = map(self._fetched, answer(self.keeper.inputs.remote(job.pixels, job.weights)))
+        return replace(job, pixels=pixels, weights=str(weights[0]) if weights else None)
+
+    def cached(self, kind: str, name: str, build: Build, size: int, wait: bool) -> Path | None:
+        """As `cache.cached`, but built once for the whole cluster, and kept by the driver for later studies."""
+        actor = ray.get_runtime_context().get_actor_id()
+        while not is_cached(kind, name):
+            claim = answer(self.keeper.claim.remote(kind, name, actor))
+            if isinstance(claim, Parcel):
+                return self._fetched(claim)
+            if claim:
+                return self._built(kind, name, build, size)
+            if not wait:
+                return None
+            time.sleep(POLL_SECONDS)
+        return cached(kind, name, build, size)
+
+    def _built(self, kind: str, name: str, build: Build, size: int) -> Path:
+        try:
+            file = cached(kind, name, build, size)
+            answer(self.keeper.collect.remote(Parcel.of(kind, name, file)))
+            self._note("computed", kind, name, file)
+            return file
+        finally:
+            self.keeper.release.remote(name)
+
+    def _fetched(self, parcel: Parcel) -> Path:
+        return cached(parcel.kind, parcel.name, partial(self._receive, parcel), parcel.size)
+
+    def _receive(self, parcel: Parcel, target: Path) -> None:
+        parcel.copy_to(target)
+        self._note("received", parcel.kind, parcel.name, target)
+
+    def _note(self, deed: str, kind: str, name: str, file: Path) -> None:
+        address = ray.util.get_node_ip_address()
+        self.notes.append(f"Node {address} {deed} {kind}/{name} ({file.stat().st_size} bytes)")

@@ -1,1 +1,0 @@
-"""Many trials: which is next, and the workers that run them."""

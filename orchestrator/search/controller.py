@@ -1,0 +1,182 @@
+"""A trial's life from the driver's side. Its outcome is decided here, and nowhere else."""
+
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from orchestrator.errors import UserError
+from orchestrator.files import remove
+from orchestrator.ledger.checkpoints import Checkpoints
+from orchestrator.ledger.models import ModelCard, drop_stray_models, model_folder, write_model
+from orchestrator.ledger.records import Trial
+from orchestrator.ledger.store import Ledger
+from orchestrator.search.jobs import PreparedInputs
+from orchestrator.search.optuna_search import first_judged_epoch
+from orchestrator.search.queue import ArmState, TrialQueue
+from orchestrator.training.job import (
+    ANY_SCORE,
+    CHECKPOINT_SECONDS,
+    WORKER_DIED,
+    Job,
+    Outcome,
+    SelectionKey,
+    Update,
+)
+from orchestrator.training.metrics import scores
+
+log = logging.getLogger(__name__)
+MOST_DEATHS = 5
+"""In a row without a checkpoint between them. Past that it is the trial that kills its workers."""
+
+Listener = Callable[[Trial, Update], None]
+
+
+class TrialController:
+    def __init__(
+        self, queue: TrialQueue, ledger: Ledger, inputs: PreparedInputs, listeners: Sequence[Listener] = ()
+    ) -> None:
+        self.queue, self.ledger, self.inputs, self.listeners = queue, ledger, inputs, listeners
+        self.study, self.checkpoints = queue.study, Checkpoints(ledger.folder)
+        self.deaths: Counter[int] = Counter()
+        self.heard, self.checkpoint_seconds = False, _checkpoint_seconds()
+        # A crash may have come between a trial's end and the tidying that follows it.
+        self.checkpoints.keep_only(list(queue.waiting))
+        for state in queue.arms.values():
+            self._drop_spare_models(state)
+        drop_stray_models(ledger.folder, ledger.trials())
+
+    def start(self) -> tuple[Trial, Job] | None:
+        if not (trial := self.queue.next_trial()):
+            return None
+        state = self.queue.arms[trial.arm]
+        trial.safe_epochs, checkpoint = self.checkpoints.load(trial)
+        del trial.epochs[trial.safe_epochs :]
+        self._mark_best(trial)
+        self.ledger.save(trial)
+        self.queue.running[trial.id] = trial
+        self._announce(trial, Update())
+        prunable = trial.stage == "search" and self.study.pruner != "none"
+        return trial, self.inputs.job(
+            self.study,
+            state.ready.spec_at(trial.point),
+            trial,
+            checkpoint=checkpoint,
+            checkpoint_seconds=self.checkpoint_seconds,
+            send_model_above=self._model_bar(state, trial),
+            judged_from=first_judged_epoch(trial.recipe["epochs"]) if prunable else None,
+            deadline=self.queue.deadline,
+        )
+
+    def hear(self, trial: Trial, update: Update) -> bool:
+        """Record a worker's update. Returns whether the trial is to go on."""
+        state, self.heard = self.queue.arms[trial.arm], True
+        trial.epochs += update.epochs
+        trial.seconds += update.seconds
+        self._mark_best(trial)
+        prune = trial.stage == "search" and state.search is not None and state.search.should_prune(trial)
+        if update.outcome:
+            self._conclude(state, trial, update.outcome)
+        elif prune:
+            trial.status, trial.has_model = "pruned", False
+        if trial.status != "running":
+            trial.ended, trial.safe_epochs = time.time(), len(trial.epochs)
+        if update.epochs or update.outcome:
+            self.ledger.save(
+                trial, len(update.epochs), update.outcome.predictions if update.outcome else None
+            )
+        if update.checkpoint and trial.status == "running":
+            # After the ledger, so that a checkpoint never holds an epoch that the ledger lacks.
+            self.checkpoints.save(trial, update.checkpoint)
+            trial.safe_epochs = len(trial.epochs)
+            self.ledger.save(trial)
+            self.deaths.pop(trial.id, None)
+        if update.outcome or prune:
+            self._release(state, trial)
+        self._announce(trial, update)
+        return trial.id in self.queue.running
+
+    def lost(self, trial: Trial, with_its_node: bool = False) -> None:
+        """Its worker died. That is no failure of the trial, which goes on from its last checkpoint."""
+        log.warning("Trial %s lost its worker.", trial.id)
+        self.deaths[trial.id] += not with_its_node
+        if self.deaths[trial.id] < MOST_DEATHS:
+            self.queue.waiting.appendleft(self.queue.running.pop(trial.id))
+        elif not self.heard:
+            raise UserError(f"Workers die before they can train. The log in {self.ledger.folder} says why.")
+        else:
+            error = (
+                f"{WORKER_DIED} {MOST_DEATHS} times in a row; if memory ran out, set a smaller micro_batch"
+            )
+            self.hear(trial, Update(outcome=Outcome("failed", error, error)))
+
+    def _conclude(self, state: ArmState, trial: Trial, outcome: Outcome) -> None:
+        if outcome.status != "out of time":
+            trial.status = outcome.status
+        if outcome.status == "failed":
+            log.warning("Trial %s failed: %s", trial.id, outcome.details)
+        trial.error, trial.parameters = outcome.error, outcome.parameters
+        catalogue = self.inputs.catalogue
+        if found := outcome.predictions:
+            trial.test = scores(catalogue.labels[found.rows], found.predicted, len(catalogue.classes))
+            trial.test["loss"] = float(found.loss.mean(dtype=float))
+        trial.has_model = bool(outcome.model)
+        if outcome.model:
+            recipe = state.ready.spec_at(trial.point).recipe.model_dump(mode="json")
+            recipe["preprocess"] = self.inputs.code.get(recipe["preprocess"], recipe["preprocess"])
+            origin = (state.ready.arm.name, trial.id, trial.stage, catalogue.name)
+            card = ModelCard(list(catalogue.classes), recipe, outcome.temperature, *origin)
+            write_model(model_folder(self.ledger.folder, trial), card, outcome.model)
+
+    def _release(self, state: ArmState, trial: Trial) -> None:
+        del self.queue.running[trial.id]
+        self.deaths.pop(trial.id, None)
+        if not trial.has_model:  # An earlier, interrupted attempt may have left one.
+            remove(model_folder(self.ledger.folder, trial))
+        if trial.status != "running":
+            self.checkpoints.discard(trial)
+            if trial.stage == "search" and state.search:
+                state.search.tell(trial)
+        self.queue.refresh(state)
+        self._drop_spare_models(state)
+
+    def _drop_spare_models(self, state: ArmState) -> None:
+        """An arm keeps one model and, while it searches, that of the trial that may yet take over."""
+        arm = state.standing
+        challenger = arm.leader if not arm.searched and arm.leader is not arm.chosen else None
+        for trial in arm.searches + arm.repeats:
+            if trial.has_model and trial is not arm.model and trial is not challenger:
+                trial.has_model = False
+                self.ledger.save(trial)
+                remove(model_folder(self.ledger.folder, trial))
+
+    def _model_bar(self, state: ArmState, trial: Trial) -> SelectionKey | None:
+        """What the trial must beat for its weights to be worth sending back."""
+        held, leader = state.standing.model, state.standing.leader
+        if not held or held.status == "running":
+            return ANY_SCORE
+        if trial.stage == "repeat":
+            return ANY_SCORE if held.stage == "search" or trial.number < held.number else None
+        return (
+            leader.best.selection_key(self.study.metric)
+            if leader and leader.status == "complete"
+            else ANY_SCORE
+        )
+
+    def _mark_best(self, trial: Trial) -> None:
+        best = max(trial.epochs, key=lambda epoch: epoch.selection_key(self.study.metric), default=None)
+        trial.best_epoch = best.epoch if best else None
+
+    def _announce(self, trial: Trial, update: Update) -> None:
+        for listener in self.listeners:
+            listener(trial, update)
+
+
+def _checkpoint_seconds() -> float:
+    value = os.environ.get("ORCHESTRATE_CHECKPOINT_SECONDS") or CHECKPOINT_SECONDS
+    with suppress(ValueError):
+        if float(value) >= 0:
+            return float(value)
+    raise UserError(f"ORCHESTRATE_CHECKPOINT_SECONDS is '{value}'. Set it to a number, such as 60.")

@@ -1,0 +1,72 @@
+"""Images per second, and the time left."""
+
+import time
+from collections import Counter, deque
+from statistics import fmean
+
+from orchestrator.ledger.records import Trial
+from orchestrator.search.queue import ArmState, TrialQueue
+from orchestrator.training.job import Update
+
+RATE_WINDOW_SECONDS = 20
+# Of a search trial's epochs, until the study has shown its own share.
+USUAL_SHARE_RUN = 0.6
+
+
+class Forecast:
+    def __init__(self, queue: TrialQueue) -> None:
+        self.queue = queue
+        self.images: Counter[str] = Counter()
+        self.seconds: dict[str, float] = dict.fromkeys(queue.arms, 0.0)
+        self.into_epoch: Counter[int] = Counter()
+        self.recent: deque[tuple[float, Update]] = deque()
+
+    def hear(self, trial: Trial, update: Update) -> None:
+        self.images[trial.arm] += update.images
+        self.seconds[trial.arm] += update.seconds if update.images else 0
+        self.into_epoch[trial.id] = 0 if update.epochs else self.into_epoch[trial.id] + update.images
+        if trial.status != "running":
+            del self.into_epoch[trial.id]
+        if update.images:
+            self.recent.append((time.time(), Update(images=update.images, seconds=update.seconds)))
+            while self.recent[0][0] < time.time() - RATE_WINDOW_SECONDS:
+                self.recent.popleft()
+
+    def epochs_done(self, trial: Trial) -> float:
+        size = self.queue.arms[trial.arm].ready.training_images
+        return len(trial.epochs) + min(self.into_epoch[trial.id] / size, 0.99)
+
+    def images_per_second(self) -> float | None:
+        if not self.recent:
+            return None
+        span = self.recent[-1][0] - min(heard - update.seconds for heard, update in self.recent)
+        return sum(update.images for _, update in self.recent) / max(span, 1e-3)
+
+    def seconds_left(self) -> float | None:
+        """An arm that has not run yet is taken to cost in proportion to its activations."""
+        arms = self.queue.arms
+        paces = {arm: self.seconds[arm] / count for arm, count in self.images.items() if count}
+        if not paces:
+            return None
+        per_byte = fmean(pace / _weight(arms[arm]) for arm, pace in paces.items())
+        work = sum(
+            self._epochs_left(state) * state.ready.training_images * paces.get(arm, per_byte * _weight(state))
+            for arm, state in arms.items()
+        )
+        left = work / max(self.queue.slots, 1)
+        return min(left, max(0, self.queue.deadline - time.time())) if self.queue.deadline else left
+
+    def _epochs_left(self, state: ArmState) -> float:
+        arm, study = state.standing, self.queue.study
+        if arm.finished:
+            return 0
+        epochs = fmean(state.ready.arm.extremes("epochs"))
+        shares = [len(t.epochs) / t.recipe["epochs"] for t in arm.searches if t.status != "running"]
+        share = fmean([1 if study.pruner == "none" else USUAL_SHARE_RUN] * 3 + shares)
+        unstarted = (arm.arm.trials - len(arm.searches)) * share + study.repeats - len(arm.repeats)
+        begun = [trial for trial in arm.searches + arm.repeats if trial.status == "running"]
+        return unstarted * epochs + sum(trial.recipe["epochs"] - self.epochs_done(trial) for trial in begun)
+
+
+def _weight(state: ArmState) -> float:
+    return fmean(net.info.activation_bytes for net in state.ready.networks)

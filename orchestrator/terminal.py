@@ -1,0 +1,52 @@
+"""Messages and progress bars. By default they go to standard error, which leaves standard output for results."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich import progress
+from rich.console import Console
+
+T = TypeVar("T")
+
+# Markup is off because class names and paths may hold brackets.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+@contextmanager
+def on_stdout() -> Iterator[None]:
+    """For commands whose messages are their result."""
+    before, console.stderr = console.stderr, False
+    try:
+        yield
+    finally:
+        console.stderr = before
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters through which a file name could drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    console.print(printable(text), style=style, soft_wrap=True)
+
+
+def track[T](items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    """Yield `items` under a progress bar, or after one plain line when there is no terminal."""
+    if console.is_terminal or console.is_jupyter:
+        yield from progress.track(items, description, total=total, console=console, transient=True)
+    else:
+        say(f"{description} ...")
+        yield from items
+
+
+def some(names: Sequence[str], limit: int = 3) -> str:
+    """`a, b, c and 12 more`."""
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
