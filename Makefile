@@ -1,12 +1,28 @@
+# Any Python will do: uv finds or fetches the one in .python-version. Only `make gpu` runs on this one.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 RAY_JOBS := .venv/tools/ray-jobs
 
+OWN_UV := .tools/uv/bin/uv
+UV := $(shell command -v uv || echo $(OWN_UV))
+NEEDS_UV := $(filter $(OWN_UV),$(UV))
+# Without bytecode, importing torch takes twice as long wherever Python may not write it later.
+INSTALL := "$(UV)" pip install --compile-bytecode
+
+# What GPU images ship, and what they lack of the libraries that one trial and its tests import.
+GPU_PYTHON := 3.12
+GPU_IMAGE_HAS := torch==2.11.* torchvision timm filelock huggingface_hub hypothesis opencv-python-headless \
+	psutil pytest pytest-timeout rich scikit-learn typer
+GPU_IMAGE_LACKS := jsonschema pillow-heif platformdirs pydantic ruamel.yaml
+GPU_MACHINE ?= x86_64
+GPU_WHEELS := .gpu-wheels
+GPU_ENV := .tools/gpu-image
+
 KILLS ?= 30
 SEED ?= 0
 
-.PHONY: demo test test-slow test-kills test-hosts test-cluster gpu lint install
+.PHONY: demo test test-slow test-kills test-hosts test-cluster test-gpu-image gpu gpu-wheels lint install constraints
 
 demo: $(INSTALLED)
 	$(BIN)/orchestrate sweep demo
@@ -29,14 +45,29 @@ test-hosts: $(INSTALLED)
 test-cluster: $(RAY_JOBS)/installed
 	tests/install-packages.sh iproute2 util-linux procps openssh-client openssh-server rsync
 	tests/cluster/install-validators.sh
-	$(BIN)/pytest -m cluster
+	UV="$(UV)" $(BIN)/pytest -m cluster
 
-# With the Python that you name, which needs torch, timm and the light dependencies only.
+# `make gpu` and the tests of study/ and data/, on a CPU, with a GPU image's Python and libraries.
+test-gpu-image: $(GPU_ENV)/installed gpu-wheels
+	$(MAKE) gpu PYTHON=$(GPU_ENV)/bin/python GPU_CHECK=true GPU_BENCHMARK=--help \
+		GPU_TESTS="tests/training tests/study tests/data --ignore tests/study/test_plan.py"
+
+# Runs from the checkout and installs nothing into $(PYTHON). Without an index, run `make gpu-wheels` elsewhere first.
+GPU_CHECK = $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
+GPU_TESTS := tests/training
+gpu: export PYTHONPATH := $(CURDIR)/.tools/gpu-wheels$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
-	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
-	$(PYTHON) -m pytest tests/training
-	$(PYTHON) -m benchmarks.steps efficientnet_b0
-	$(PYTHON) -m benchmarks.steps efficientnet_b0 --images 43444 --batch-sizes 180 --only ours
+	$(GPU_CHECK)
+	rm -rf .tools/gpu-wheels
+	test ! -d $(GPU_WHEELS) || $(PYTHON) -m pip install --quiet --no-index --no-deps --target .tools/gpu-wheels $(GPU_WHEELS)/*.whl
+	$(PYTHON) -m pytest $(GPU_TESTS)
+	$(PYTHON) -m benchmarks.steps $(GPU_BENCHMARK)
+
+gpu-wheels:
+	rm -rf $(GPU_WHEELS)
+	$(PYTHON) -m pip download --quiet --dest $(GPU_WHEELS) --constraint constraints.txt --only-binary :all: \
+		--python-version $(GPU_PYTHON) $(foreach tag,2014 _2_27 _2_28,--platform manylinux$(tag)_$(GPU_MACHINE)) \
+		$(GPU_IMAGE_LACKS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -46,15 +77,28 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+# Moves every library to its latest release. The pins hold on every platform.
+constraints: | $(NEEDS_UV)
+	"$(UV)" pip compile pyproject.toml --quiet --upgrade --universal --all-extras --group deployment \
+		--no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt
+
+$(INSTALLED): pyproject.toml constraints.txt .python-version | $(NEEDS_UV)
+	$(BIN)/python --version 2> /dev/null | grep -qF " $$(cat .python-version)." || "$(UV)" venv --clear --seed .venv
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# Outside the checkout, because there pyenv would insist on the Python in .python-version.
+$(OWN_UV):
+	cd / && $(PYTHON) -m venv --clear "$(CURDIR)/.tools/uv"
+	.tools/uv/bin/python -m pip install --quiet uv
+
 # Beside the environment, so that the other tests keep the lighter Ray that users get.
-$(RAY_JOBS)/installed: $(INSTALLED)
+$(RAY_JOBS)/installed: $(INSTALLED) | $(NEEDS_UV)
 	rm -rf $(RAY_JOBS)
-	mkdir -p $(RAY_JOBS)
-	$(BIN)/pip install --constraint constraints.txt --prefix $(RAY_JOBS) --no-warn-script-location 'ray[default]'
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --prefix $(RAY_JOBS) 'ray[default]'
+	touch $@
+
+$(GPU_ENV)/installed: Makefile | $(NEEDS_UV)
+	PYENV_VERSION=$(GPU_PYTHON) "$(UV)" venv --clear --seed --no-project --python $(GPU_PYTHON) $(GPU_ENV)
+	"$(UV)" pip install --python $(GPU_ENV)/bin/python $(foreach package,$(GPU_IMAGE_HAS),'$(package)')
 	touch $@

@@ -71,6 +71,7 @@ def test_the_build_context_holds_what_the_wheel_needs_and_nothing_else():
         "LICENSE",
         "README.md",
         "constraints.txt",
+        "hatch_build.py",
         "pyproject.toml",
         "orchestrator",
         "searchspaces",
