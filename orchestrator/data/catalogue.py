@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.data.grouping.hints import variant_notes
+from orchestrator.data.inspection import SIGNATURE_BYTES
 from orchestrator.data.sources import plantvillage
 from orchestrator.data.sources.listing import NO_LABEL, NOT_FOUND, PARTS, Excluded
 from orchestrator.data.sources.reader import list_source
@@ -42,6 +43,10 @@ class Catalogue:
     notes: list[str]
     reduced: dict[str, Path] = field(default_factory=dict)
     """Large photos that were kept at a small scale when they were checked, by digest."""
+    signatures: np.ndarray = field(default_factory=lambda: np.empty((0, SIGNATURE_BYTES), np.uint8))
+    """A row of bytes per image, by which its copies are known even after the file has gone."""
+    grouping: str = ""
+    """How the groups were found, as a sentence or two for the report."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -76,6 +81,7 @@ class Catalogue:
             labels=self.labels[rows],
             groups=_numbered(self.groups[rows]),
             given=None if self.given is None else self.given[rows],
+            signatures=self.signatures[rows] if len(self.signatures) else self.signatures,
         )
 
 
@@ -105,6 +111,7 @@ def catalogue_of(found: Survey) -> Catalogue:
         excluded=exclusions(found),
         notes=_notes(found),
         reduced=found.reduced,
+        signatures=found.records["signature"][found.rows[order]],
     )
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
+from PIL import Image
 
 from orchestrator.cache import cached, is_cached, write_array
 from orchestrator.data.images import DECODER_VERSION, Picture, UnreadableImage, decode
@@ -24,6 +25,8 @@ from orchestrator.terminal import counted, track
 MAX_FILE_BYTES = 2 * 10**9
 PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EMFILE, errno.ENOMEM)
 THUMBNAIL = 24
+COLOUR_GRID = 8
+SIGNATURE_BYTES = THUMBNAIL**2 + 2 * COLOUR_GRID**2
 RECORD = np.dtype(
     [
         ("digest", "S64"),
@@ -31,6 +34,7 @@ RECORD = np.dtype(
         ("width", np.int32),
         ("height", np.int32),
         ("thumbnail", np.uint8, (THUMBNAIL, THUMBNAIL, 3)),
+        ("signature", np.uint8, SIGNATURE_BYTES),
     ]
 )
 # Records are cached in shards, so that one new photo does not mean reading all the others again.
@@ -108,8 +112,15 @@ def _look_at(file: str) -> tuple[np.ndarray, Picture | None]:
         content, digest = read_bytes(file)
         picture = decode(io.BytesIO(content), THUMBNAIL)
     except UnreadableImage as error:
-        return np.array(("", error.reason.encode("ascii", "replace"), 0, 0, 0), RECORD), None
+        return np.array(("", error.reason.encode("ascii", "replace"), 0, 0, 0, 0), RECORD), None
     # Most tools drop the colour profile when they save a copy, and leave the numbers as they were.
     thumbnail = picture.square(THUMBNAIL, profiled=False)
-    record = np.array((digest, "", picture.width, picture.height, thumbnail), RECORD)
+    record = np.array((digest, "", picture.width, picture.height, thumbnail, _signature(thumbnail)), RECORD)
     return record, picture if picture.width * picture.height >= KEPT_FROM_PIXELS else None
+
+
+def _signature(thumbnail: np.ndarray) -> np.ndarray:
+    """The thumbnail's brightness in full, then its two colour planes on a coarser grid."""
+    image = Image.fromarray(thumbnail).convert("YCbCr")
+    colour = np.asarray(image.reduce(THUMBNAIL // COLOUR_GRID))[..., 1:]
+    return np.concatenate([np.asarray(image)[..., 0], colour], axis=None)
