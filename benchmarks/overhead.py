@@ -21,8 +21,7 @@ import orchestrator
 from orchestrator.ledger.records import Trial
 from orchestrator.ledger.store import read_study
 from orchestrator.runtime.machine import Machine
-from orchestrator.runtime.rank import Report
-from orchestrator.runtime.worker import Worker
+from orchestrator.runtime.worker import Report, Worker
 from orchestrator.terminal import console
 from orchestrator.training.job import Epoch, Job, Outcome, Update
 

@@ -3,12 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
-
-T = TypeVar("T")
 
 # Markup is off because class names and paths may hold brackets.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -16,7 +13,7 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 @contextmanager
 def on_stdout() -> Iterator[None]:
-    """For commands whose messages are their result."""
+    """Send messages to standard output, for commands whose messages are their result."""
     before, console.stderr = console.stderr, False
     try:
         yield

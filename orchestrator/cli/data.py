@@ -54,7 +54,7 @@ def init(
             f"{target} lies inside the data, which is never written to. Pass another place as --out."
         )
     machine = this_machine()
-    text = starter_study(spec, target, len(machine.cards), machine.cpus)
+    text = starter_study(spec, target, len(machine.gpus), machine.cpus)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(text, encoding="utf-8")

@@ -50,7 +50,7 @@ def ready_arms(plan: Plan, images: Catalogue, parts: dict[str, Parts], ledger: L
             identity=traits,
         )
         arms[key] = RegisteredArm(
-            arm, record, networks, len(parts[record.cohort].train), plan.capacity.shape.ranks
+            arm, record, networks, len(parts[record.cohort].train), plan.capacity.resources.ranks
         )
     return list(arms.values())
 

@@ -109,8 +109,8 @@ def _ray_for(plan: Plan) -> AbstractContextManager[Path]:
         from orchestrator.runtime.cluster import connected_ray
 
         return connected_ray(plan.address)
-    slots, shape = plan.capacity.slots, plan.capacity.shape
-    return local_ray(slots * shape.workers * shape.cpus, len(plan.machines[0].cards))
+    slots, resources = plan.capacity.slots, plan.capacity.resources
+    return local_ray(slots * resources.workers * resources.cpus, len(plan.machines[0].gpus))
 
 
 def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> Results:

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from orchestrator.runtime.machine import Machine
-from orchestrator.runtime.resources import TrialResources, workers_on_cards
+from orchestrator.runtime.machine import Machine, TrialResources
 from orchestrator.study.arms import Arm
 from orchestrator.study.document import Document
 from orchestrator.study.schema import Study
@@ -20,7 +19,8 @@ COPIES_OF_TRAINED_WEIGHTS = 10
 # Activations that autograd keeps, times this, is the measured peak with an allocator that keeps its pages.
 PEAK_FACTOR = 1.6
 COMFORTABLE_BATCH = 32
-CORES_PER_CARD = 4
+CORES_PER_GPU = 4
+MOST_TRIALS_PER_GPU = 1
 # Two threads train about 1.7 times as fast as one.
 THREAD_SCALING = 0.77
 
@@ -28,93 +28,121 @@ THREAD_SCALING = 0.77
 @dataclass(frozen=True)
 class Capacity:
     slots: int
-    shape: TrialResources
+    """How many trials run at once."""
+    resources: TrialResources
     memory: float
-    """Bytes for one rank's network and activations: on its card, if it has one."""
+    """Bytes for one rank's network and activations: on its GPU, if it has one."""
     resident_bytes: float = 0
+    """Bytes of a GPU in which a rank may keep its images."""
+
+    @property
+    def ranks(self) -> int:
+        """How many processes train at once."""
+        return self.slots * self.resources.ranks
 
     def micro_batch(self, networks: list[ModelSpec]) -> int:
-        """The most images that fit at once. A card holds activations in half precision, if that is allowed."""
-        scale = 0.5 if self.shape.gpus and all(net.recipe.precision == "mixed" for net in networks) else 1
+        """The most images that fit at once. On a GPU it is a generous guess, which a trial halves if it must."""
+        scale = 1.0
+        if self.resources.gpus:
+            scale = (0.5 if all(net.recipe.precision == "mixed" for net in networks) else 1) / PEAK_FACTOR
         fits = [(self.memory - _fixed_bytes(net)) / (_image_bytes(net) * scale) for net in networks]
         return max(2, int(min(fits)))
 
     def __str__(self) -> str:
-        shape, count = self.shape, self.slots * self.shape.workers
-        each = f"{shape.gpus:g} GPU" if shape.gpus else f"{shape.cpus} CPU core"
-        each += "s" * ((shape.gpus or shape.cpus) > 1)
+        resources, count = self.resources, self.slots * self.resources.workers
+        each = f"{resources.gpus:g} GPU" if resources.gpus else f"{resources.cpus} CPU core"
+        each += "s" * ((resources.gpus or resources.cpus) > 1)
         text = f"1 worker with {each}" if count == 1 else f"{count} workers with {each} each"
-        return text + (f", {shape.workers} to a trial" if shape.workers > 1 else "")
+        return text + (f", {resources.workers} to a trial" if resources.workers > 1 else "")
 
 
 def fit(study: Study, written: Document, arms: Arms, machines: list[Machine], on_cluster: bool) -> Capacity:
+    """The division of the machines that should end the study soonest, within what its `resources` ask for."""
     asked = study.resources
-    gpus = asked.gpus if asked.gpus is not None else float(any(machine.cards for machine in machines))
+    gpus = asked.gpus if asked.gpus is not None else float(any(machine.gpus for machine in machines))
     least = TrialResources(asked.cpus or 1, gpus, asked.workers)
     _refuse_what_cannot_run(least, written, machines, on_cluster)
     usable = [machine for machine in machines if least.workers_on(*machine.size)]
     stages = (sum(arm.trials for arm, _ in arms), study.repeats * len(arms))
     if gpus:
-        return _on_cards(least, asked.cpus, usable, max(stages))
+        if asked.gpus is None and asked.workers == 1:
+            count = default_trials_per_gpu(arms, usable, max(stages), least.cpus)
+            least = replace(least, gpus=100 // count / 100)
+        return _on_gpus(least, asked.cpus, usable, max(stages))
     need = max(_comfortable_bytes(arm, net) for arm, networks in arms for net in networks)
     widths = [asked.cpus] if asked.cpus else range(min(machine.cpus for machine in usable), 0, -1)
-    shapes = [TrialResources(cpus, 0, asked.workers) for cpus in widths]
+    candidates = [TrialResources(cpus, 0, asked.workers) for cpus in widths]
     # Ray fills a cluster's nodes by their cores alone. On one machine, some cores can be left free instead.
-    options = [_on_cores(shape, usable, max(stages), None if on_cluster else need) for shape in shapes]
+    options = [
+        _on_cores(resources, usable, max(stages), None if on_cluster else need) for resources in candidates
+    ]
     options = [option for option in options if option.slots]
     roomy = [option for option in options if option.memory + WORKER_BYTES >= need] or options[:1]
     return min(roomy, key=lambda option: _duration(stages, option))
 
 
+def default_trials_per_gpu(arms: Arms, machines: list[Machine], trials: int, cpus: int) -> int:
+    """How many trials share a GPU when the study does not say: no more than its memory and cores carry, or need it."""
+    sizes = [size for machine in machines for _, size in machine.gpus]
+    need = max(_comfortable_bytes(arm, net) for arm, networks in arms for net in networks)
+    by_memory = int(min(sizes) * (1 - RESIDENT_SHARE) // need)
+    by_cores = min(machine.cpus // cpus // len(machine.gpus) for machine in machines)
+    return max(1, min(MOST_TRIALS_PER_GPU, by_memory, by_cores, math.ceil(trials / len(sizes))))
+
+
 def _refuse_what_cannot_run(
-    shape: TrialResources, written: Document, machines: list[Machine], on_cluster: bool
+    resources: TrialResources, written: Document, machines: list[Machine], on_cluster: bool
 ) -> None:
     where = "no node of the cluster has more than" if on_cluster else "this machine has"
     sizes = [machine.size for machine in machines]
     for name, has in zip(("cpus", "gpus"), map(max, zip(*sizes, strict=True)), strict=True):
-        if getattr(shape, name) > has:
-            problem = f"each worker is to have {getattr(shape, name):g} {name}, but {where} {has}"
+        if getattr(resources, name) > has:
+            problem = f"each worker is to have {getattr(resources, name):g} {name}, but {where} {has}"
             raise written.error(("resources", name), f"{problem}. Ask for fewer, or remove the setting.")
-    if shape.workers > 1 and 0 < shape.gpus < 1:
-        problem = "the workers of one trial cannot share a card. Use whole GPUs, or remove this setting."
+    if resources.workers > 1 and 0 < resources.gpus < 1:
+        problem = "the workers of one trial cannot share a GPU. Use whole GPUs, or remove this setting."
         raise written.error(("resources", "workers"), problem)
-    if not shape.slots(sizes):
-        room = sum(shape.workers_on(*size) for size in sizes)
-        problem = (
-            f"a trial is to have {shape.workers} such workers, but there is room for {room}. Ask for less."
-        )
-        raise written.error(("resources", "workers" if shape.workers > 1 else "cpus"), problem)
+    if not resources.slots(sizes):
+        room = sum(resources.workers_on(*size) for size in sizes)
+        problem = f"a trial is to have {resources.workers} such workers, but there is room for {room}. Ask for less."
+        raise written.error(("resources", "workers" if resources.workers > 1 else "cpus"), problem)
 
 
-def _on_cards(shape: TrialResources, cpus: int | None, machines: list[Machine], trials: int) -> Capacity:
-    spare = min(machine.cpus // workers_on_cards(len(machine.cards), shape.gpus) for machine in machines)
-    shape = replace(shape, cpus=cpus or max(1, min(CORES_PER_CARD * shape.ranks_per_worker, spare)))
-    smallest = min(size for machine in machines for _, size in machine.cards)
-    card = smallest * min(shape.gpus, 1) * 0.9 - WORKER_BYTES
-    slots = min(shape.slots(machine.size for machine in machines), max(trials, 1))
-    return Capacity(slots, shape, card * (1 - RESIDENT_SHARE), card * RESIDENT_SHARE)
+def _on_gpus(resources: TrialResources, cpus: int | None, machines: list[Machine], trials: int) -> Capacity:
+    spare = min(machine.cpus // resources.workers_on_gpus(len(machine.gpus)) for machine in machines)
+    resources = replace(
+        resources, cpus=cpus or max(1, min(CORES_PER_GPU * resources.ranks_per_worker, spare))
+    )
+    smallest = min(size for machine in machines for _, size in machine.gpus)
+    memory = smallest * min(resources.gpus, 1) * 0.9 - WORKER_BYTES
+    slots = min(resources.slots(machine.size for machine in machines), max(trials, 1))
+    return Capacity(slots, resources, memory * (1 - RESIDENT_SHARE), memory * RESIDENT_SHARE)
 
 
-def _on_cores(shape: TrialResources, machines: list[Machine], trials: int, need: float | None) -> Capacity:
-    """With `need`, a machine runs no more workers than can have that many bytes each."""
+def _on_cores(
+    resources: TrialResources, machines: list[Machine], trials: int, need: float | None
+) -> Capacity:
+    """The capacity for workers on CPUs. With `need`, a machine runs only as many as can have that many bytes each."""
     workers, memory = 0, math.inf
     for machine in machines:
         usable = machine.memory * USABLE_SHARE - DRIVER_BYTES
-        count = min(shape.workers_on(*machine.size), max(trials, 1) * shape.workers)
+        count = min(resources.workers_on(*machine.size), max(trials, 1) * resources.workers)
         if need:
-            count = min(count, max(shape.workers, int(usable // need)))
+            count = min(count, max(resources.workers, int(usable // need)))
         workers, memory = workers + count, min(memory, usable / count)
-    return Capacity(min(workers // shape.workers, max(trials, 1)), shape, memory - WORKER_BYTES)
+    return Capacity(min(workers // resources.workers, max(trials, 1)), resources, memory - WORKER_BYTES)
 
 
 def _duration(stages: tuple[int, int], capacity: Capacity) -> float:
-    """Many narrow workers beat a few wide ones, unless the last round would leave most of them idle."""
-    return sum(math.ceil(trials / capacity.slots) for trials in stages) / capacity.shape.cpus**THREAD_SCALING
+    """The study's relative length. Many narrow workers beat a few wide ones, unless the last round idles most."""
+    return (
+        sum(math.ceil(trials / capacity.slots) for trials in stages) / capacity.resources.cpus**THREAD_SCALING
+    )
 
 
 def _comfortable_bytes(arm: Arm, net: ModelSpec) -> float:
-    piece = max(COMFORTABLE_BATCH if piece == "auto" else piece for piece in arm.extremes("micro_batch"))
-    return WORKER_BYTES + _fixed_bytes(net) + _image_bytes(net) * min(max(arm.extremes("batch_size")), piece)
+    images = max(COMFORTABLE_BATCH if size == "auto" else size for size in arm.extremes("micro_batch"))
+    return WORKER_BYTES + _fixed_bytes(net) + _image_bytes(net) * min(max(arm.extremes("batch_size")), images)
 
 
 def _fixed_bytes(net: ModelSpec) -> float:

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cache import Build, cache_dir, cached, is_cached
 from orchestrator.hashing import stored_digest
+from orchestrator.runtime.ray_internals import actor_is_dead
 from orchestrator.training.job import Job
 
 # Two chunks are in flight at a time, which fits the smallest object store that Ray allows.
@@ -31,7 +32,7 @@ def on_node(node: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class RemoteFile:
     """A file on one node, and the cache entry that it becomes on the others."""
 
     kind: str
@@ -41,7 +42,7 @@ class Parcel:
     size: int
 
     @classmethod
-    def of(cls, kind: str, name: str, file: Path) -> Parcel:
+    def of(cls, kind: str, name: str, file: Path) -> RemoteFile:
         return cls(kind, name, this_node(), file, file.stat().st_size)
 
     def copy_to(self, target: Path) -> None:
@@ -50,8 +51,8 @@ class Parcel:
             for start in range(0, self.size, CHUNK_BYTES):
                 coming.append(read.remote(self.file, start))
                 if len(coming) == IN_FLIGHT:
-                    file.write(answer(coming.popleft()))
-            file.writelines(map(answer, coming))
+                    file.write(result_of(coming.popleft()))
+            file.writelines(map(result_of, coming))
 
 
 @ray.remote
@@ -61,7 +62,7 @@ def _read_chunk(path: Path, start: int) -> bytes:
         return file.read(CHUNK_BYTES)
 
 
-def answer(reference: Any) -> Any:
+def result_of(reference: Any) -> Any:
     """A remote call's result, or its own error in place of Ray's wrapping."""
     try:
         return ray.get(reference)
@@ -69,33 +70,33 @@ def answer(reference: Any) -> Any:
         raise error.cause from None
 
 
-class _Keeper:
-    """Runs beside the driver, in its cache, and says which worker is to compute what no node has yet."""
+class _DriverCache:
+    """The file server's actor, on the driver's node. It also says which worker computes what no node has yet."""
 
     def __init__(self, cache: Path) -> None:
         os.environ["ORCHESTRATE_CACHE"] = str(cache)
         self.claims: dict[str, str] = {}
         self.lock = threading.Lock()
 
-    def inputs(self, pixels: Path, weights: str | None) -> list[Parcel]:
-        parcels = [Parcel.of("pixels", pixels.name, pixels)]
+    def inputs(self, pixels: Path, weights: str | None) -> list[RemoteFile]:
+        files = [RemoteFile.of("pixels", pixels.name, pixels)]
         if weights:
             name = stored_digest(weights)[:16] + Path(weights).suffix
-            parcels.append(Parcel.of("weights", name, Path(weights)))
-        return parcels
+            files.append(RemoteFile.of("weights", name, Path(weights)))
+        return files
 
-    def claim(self, kind: str, name: str, actor: str) -> Parcel | bool:
+    def claim(self, kind: str, name: str, actor: str) -> RemoteFile | bool:
         """The finished entry, or else whether it is for this actor to compute."""
         with self.lock:
             if is_cached(kind, name):
-                return Parcel.of(kind, name, cached(kind, name, Path.touch))
+                return RemoteFile.of(kind, name, cached(kind, name, Path.touch))
             holder = self.claims.get(name)
-            if not holder or ray._private.state.actors(holder)["State"] == "DEAD":
+            if not holder or actor_is_dead(holder):
                 self.claims[name] = actor
             return self.claims[name] == actor
 
-    def collect(self, parcel: Parcel) -> None:
-        cached(parcel.kind, parcel.name, parcel.copy_to, parcel.size)
+    def store(self, remote: RemoteFile) -> None:
+        cached(remote.kind, remote.name, remote.copy_to, remote.size)
 
     def release(self, name: str) -> None:
         with self.lock:
@@ -104,38 +105,41 @@ class _Keeper:
 
 @dataclass(frozen=True)
 class FileServer:
-    keeper: Any
+    """How workers reach the driver's cache."""
+
+    actor: Any
     node: str
     cache: Path
 
 
 def start_file_server() -> FileServer:
-    """It lasts for as long as the driver is connected."""
-    keeper = ray.remote(_Keeper).options(**on_node(this_node()), max_concurrency=16)
-    return FileServer(keeper.remote(cache_dir()), this_node(), cache_dir())
+    """Start a file server, which lasts for as long as the driver is connected."""
+    actor = ray.remote(_DriverCache).options(**on_node(this_node()), max_concurrency=16)
+    return FileServer(actor.remote(cache_dir()), this_node(), cache_dir())
 
 
 class FileClient:
-    """A worker's end of the file_server. It writes what it fetches into `notes`."""
+    """A worker's end of the file server. It writes what it fetches into `notes`."""
 
     def __init__(self, file_server: FileServer, notes: list[str]) -> None:
-        self.keeper, self.notes = file_server.keeper, notes
-        self.at_home = file_server.node == this_node()
-        if self.at_home:
+        self.server, self.notes = file_server.actor, notes
+        self.on_driver_node = file_server.node == this_node()
+        if self.on_driver_node:
             os.environ["ORCHESTRATE_CACHE"] = str(file_server.cache)
 
     def localised(self, job: Job) -> Job:
-        if self.at_home:
+        """The job with its pixels and weights in this node's cache."""
+        if self.on_driver_node:
             return job
-        pixels, *weights = map(self._fetched, answer(self.keeper.inputs.remote(job.pixels, job.weights)))
+        pixels, *weights = map(self._fetched, result_of(self.server.inputs.remote(job.pixels, job.weights)))
         return replace(job, pixels=pixels, weights=str(weights[0]) if weights else None)
 
     def cached(self, kind: str, name: str, build: Build, size: int, wait: bool) -> Path | None:
         """As `cache.cached`, but built once for the whole cluster, and kept by the driver for later studies."""
         actor = ray.get_runtime_context().get_actor_id()
         while not is_cached(kind, name):
-            claim = answer(self.keeper.claim.remote(kind, name, actor))
-            if isinstance(claim, Parcel):
+            claim = result_of(self.server.claim.remote(kind, name, actor))
+            if isinstance(claim, RemoteFile):
                 return self._fetched(claim)
             if claim:
                 return self._built(kind, name, build, size)
@@ -147,19 +151,19 @@ class FileClient:
     def _built(self, kind: str, name: str, build: Build, size: int) -> Path:
         try:
             file = cached(kind, name, build, size)
-            answer(self.keeper.collect.remote(Parcel.of(kind, name, file)))
+            result_of(self.server.store.remote(RemoteFile.of(kind, name, file)))
             self._note("computed", kind, name, file)
             return file
         finally:
-            self.keeper.release.remote(name)
+            self.server.release.remote(name)
 
-    def _fetched(self, parcel: Parcel) -> Path:
-        return cached(parcel.kind, parcel.name, partial(self._receive, parcel), parcel.size)
+    def _fetched(self, remote: RemoteFile) -> Path:
+        return cached(remote.kind, remote.name, partial(self._receive, remote), remote.size)
 
-    def _receive(self, parcel: Parcel, target: Path) -> None:
-        parcel.copy_to(target)
-        self._note("received", parcel.kind, parcel.name, target)
+    def _receive(self, remote: RemoteFile, target: Path) -> None:
+        remote.copy_to(target)
+        self._note("received", remote.kind, remote.name, target)
 
-    def _note(self, deed: str, kind: str, name: str, file: Path) -> None:
+    def _note(self, action: str, kind: str, name: str, file: Path) -> None:
         address = ray.util.get_node_ip_address()
-        self.notes.append(f"Node {address} {deed} {kind}/{name} ({file.stat().st_size} bytes)")
+        self.notes.append(f"Node {address} {action} {kind}/{name} ({file.stat().st_size} bytes)")

@@ -7,7 +7,6 @@ import sqlite3
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 from urllib.parse import urlsplit
 
 from orchestrator.errors import UserError
@@ -21,6 +20,8 @@ from orchestrator.tracking.views import ARMS_PAGE, save_views
 # isort: split
 # After `tracking`, which turns telemetry off.
 from mlflow import MlflowClient
+from mlflow.store.db.db_types import DATABASE_ENGINES
+from mlflow.store.db.utils import create_sqlalchemy_engine
 
 HOST = "127.0.0.1"
 # The catalogue of language models is fetched from the internet, and the gateway forwards to it.
@@ -70,9 +71,7 @@ def _relocate(study: StudyRecord) -> None:
 @contextmanager
 def _store_errors_explained() -> Iterator[None]:
     try:
-        # MLflow would try a database that is down, or refuses the password, for 100 seconds.
-        with mock.patch("mlflow.store.db.utils.MAX_RETRY_COUNT", 1):
-            yield
+        yield
     except Exception as error:  # Each kind of store has errors of its own.
         cause = redacted(f"{type(error).__name__}: {error}").splitlines()[0][:400]
         if not os.environ.get("MLFLOW_TRACKING_URI"):
@@ -87,6 +86,9 @@ def _store_errors_explained() -> Iterator[None]:
 
 def _page(study: StudyRecord, uri: str) -> str:
     with _store_errors_explained():
+        if uri.partition(":")[0].partition("+")[0] in DATABASE_ENGINES:
+            # MLflow's client would try a database that is down, or refuses the password, for 100 seconds.
+            create_sqlalchemy_engine(uri).connect().close()
         client = MlflowClient(uri)
         if experiment := client.get_experiment_by_name(study.name):
             save_views(client, experiment, study)  # A sweep that is still running has not yet.
@@ -99,7 +101,7 @@ def _page(study: StudyRecord, uri: str) -> str:
 
 
 def _serve(study: StudyRecord, uri: str, listener: socket.socket) -> None:
-    """`mlflow ui` would add worker processes, a job runner, and an assistant that can run commands."""
+    """Serve MLflow's app. `mlflow ui` would add worker processes, a job runner, and an assistant that runs commands."""
     page, port = _page(study, uri), listener.getsockname()[1]
     # MLflow reads these as its server is imported. The first also turns on its checks of Host and Origin.
     os.environ["_MLFLOW_SERVER_FILE_STORE"] = uri

@@ -78,7 +78,7 @@ def test_workers_fit_the_cores_and_the_cards(toy_images):
         capacity(toy_images, box, repeats=40),
         capacity(toy_images, box, repeats=40, resources={"gpus": 0.25}),
     ]
-    assert [(c.slots, c.shape.cpus, c.shape.gpus) for c, _ in shapes] == [
+    assert [(c.slots, c.resources.cpus, c.resources.gpus) for c, _ in shapes] == [
         (8, 1, 0),
         (1, 8, 0),
         (2, 4, 1),
