@@ -12,10 +12,11 @@ from typing import BinaryIO, Self
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from orchestrator.data import bands
 from orchestrator.data.sources.files import is_image, walk
 from orchestrator.errors import UserError
 
-DECODER_VERSION = 2
+DECODER_VERSION = 3
 MAX_PIXELS = 250_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "HEIF", "AVIF", "PPM", "JPEG2000")
 # An image is decoded at no less than this many times the size asked for, which leaves room to antialias.
@@ -89,21 +90,29 @@ def decode(source: str | Path | BinaryIO | Image.Image | np.ndarray, size: int) 
             return _reduced(source if isinstance(source, Image.Image) else _from_array(source), size)
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that EXIF turns.
         stream = Path(source).open("rb") if isinstance(source, str | Path) else nullcontext(source)  # noqa: SIM115
-        with stream as file, Image.open(file, formats=_formats()) as image:
-            width, height = image.size
-            if width * height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if image.format not in ("JPEG", "MPO"):
-                return _reduced(image, size)
-            scale = scale_for(width, height, size)
-            drafted = image.draft(None, (width // scale, height // scale))
-            image.load()
-            scale = round(width / drafted[1][2]) if drafted else 1
-            return Picture(image, width, height, scale, _orientation(image), _profile(image))
+        with stream as file:
+            return _from_file(file, size)
+
+
+def _from_file(file: BinaryIO, size: int) -> Picture:
+    formats = _formats()
+    if (image := bands.unusual_tiff(file, MAX_PIXELS)) is not None:
+        return _reduced(image, size)
+    with Image.open(file, formats=formats) as image:
+        width, height = image.size
+        if width * height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if image.format not in ("JPEG", "MPO"):
+            return _reduced(bands.with_all_bits(image, file), size)
+        scale = scale_for(width, height, size)
+        drafted = image.draft(None, (width // scale, height // scale))
+        image.load()
+        scale = round(width / drafted[1][2]) if drafted else 1
+        return Picture(image, width, height, scale, _orientation(image), _profile(image))
 
 
 def scale_for(width: int, height: int, size: int) -> int:
-    """A JPEG decoder can skip most of its work at these scales."""
+    """By how much to reduce the image while decoding. A JPEG decoder skips most of its work at these scales."""
     return next((scale for scale in (8, 4, 2) if min(width, height) >= scale * size * HEADROOM), 1)
 
 
@@ -128,11 +137,11 @@ def _orientation(image: Image.Image) -> int:
 def _opaque(image: Image.Image) -> Image.Image:
     """Eight bits a channel, on white where the image is transparent."""
     if image.mode.startswith("I") or image.mode == "F":
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        brightest = 1 if image.mode == "F" else 65535
-        if not image.mode.startswith("I;16") and 1 < values.max() <= 255:
-            brightest = 255
-        return Image.fromarray((values * (255 / brightest)).round().clip(0, 255).astype(np.uint8))
+        return bands.to_8_bits(np.asarray(image))
+    if image.format == "TIFF" and image.mode == "RGBA":
+        alpha = image.getchannel("A").histogram()
+        if alpha[0] + alpha[255] < sum(alpha) / 2:  # No cut-out: a fourth band, such as near infrared.
+            return image.convert("RGB")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
@@ -141,7 +150,7 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 @lru_cache(maxsize=32)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None where nothing needs converting, or the profile is one that a viewer would ignore."""
+    """The conversion from a profile to sRGB. None if it needs none, or is one that a viewer would ignore."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if ImageCms.getProfileDescription(source).startswith("sRGB"):

@@ -6,12 +6,13 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from orchestrator.data.sources.files import OVERLAY_SUFFIX
 from orchestrator.errors import UserError
 from orchestrator.files import replacing
 from orchestrator.hashing import key_of
 from orchestrator.inference.gradcam import GradCam
 from orchestrator.inference.model import Model
-from orchestrator.inference.photos import OVERLAY_SUFFIX, decoded
+from orchestrator.inference.photos import decoded
 
 SIDE = 448
 OPACITY = 0.6
@@ -19,9 +20,9 @@ OPACITY = 0.6
 
 class Overlays:
     def __init__(self, model: Model, folder: Path) -> None:
-        self.model, self.folder, self._cam = model, folder, GradCam(model.saved)
+        self.model, self.folder, self._cam = model, folder.expanduser(), GradCam(model.saved)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise self._unwritable(error) from None
 
@@ -41,7 +42,7 @@ class Overlays:
 
 
 def overlay_name(photo: Path) -> str:
-    """The hash of the whole path keeps photos of one name apart, within a run and across runs."""
+    """The photo's folder and name, and a hash of its path that keeps photos of one name apart."""
     words = f"{photo.absolute().parent.name}-{photo.stem}".encode(errors="replace")[-150:]
     return f"{words.decode(errors='ignore').lstrip('.')}-{key_of(str(photo.resolve()))[:8]}{OVERLAY_SUFFIX}"
 
@@ -55,7 +56,7 @@ def _in_proportion(photo: Path) -> np.ndarray:
 
 
 def _blended(shown: np.ndarray, heat: np.ndarray) -> np.ndarray:
-    """Over grey, so that a yellow or brown leaf cannot pass for heat."""
+    """The heat map over the photo in grey, so that a yellow or brown leaf cannot pass for heat."""
     heat = cv2.resize(heat, shown.shape[1::-1], interpolation=cv2.INTER_CUBIC).clip(0, 1)
     colours = cv2.applyColorMap((heat * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)[..., ::-1]
     grey = cv2.cvtColor(shown, cv2.COLOR_RGB2GRAY)[..., None]

@@ -39,7 +39,8 @@ def json_schema() -> Schema:
         "data": {"anyOf": [{"type": "string", "examples": list(NAMED_SETS)}, _named("DataSpec")]},
         "time_limit": {"type": ["string", "null"], "examples": ["45m", "8h"]},
     }
-    models["DataSpec"]["properties"]["classes"]["anyOf"].append({"type": "string"})
+    for key in ("classes", "tables"):
+        models["DataSpec"]["properties"][key]["anyOf"].append({"type": "string"})
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "An orchestrate study"}
     return header | study | {"required": ["data"], "$defs": models | settings}
 

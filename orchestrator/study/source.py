@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 NAMED_SETS = ("demo", "plantvillage")
+TABLE_KEYS = ("tables", "images", "image_column", "label_column", "group_column", "part_column")
 
 
 class DataSpec(BaseModel):
@@ -16,9 +17,13 @@ class DataSpec(BaseModel):
     classes: tuple[str, ...] | None = None
     per_class: Annotated[int, Field(ge=1)] | None = None
     group_pattern: str | None = None
+    layout: str | None = None
+    encoding: str | None = None
+    tables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     image_column: str | None = None
-    label_column: str | None = None
+    label_column: str | tuple[str, ...] | None = None
     group_column: str | None = None
+    part_column: str | None = None
     images: str | None = None
 
     @model_validator(mode="before")
@@ -26,7 +31,7 @@ class DataSpec(BaseModel):
     def _bare_source(cls, value: Any) -> Any:
         return {"source": str(value)} if isinstance(value, str | Path) else value
 
-    @field_validator("classes", mode="before")
+    @field_validator("classes", "tables", mode="before")
     @classmethod
     def _one_glob(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
@@ -39,6 +44,26 @@ class DataSpec(BaseModel):
         except re.error as error:
             raise ValueError(f"not a regular expression ({error})") from None
         return pattern
+
+    @field_validator("layout")
+    @classmethod
+    def _names_the_classes(cls, layout: str | None) -> str | None:
+        if layout is not None and "CLASS" not in layout.split("/"):
+            raise ValueError("write a path with CLASS where the class folders are, such as ANY/CLASS")
+        return layout
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("not a known encoding, such as cp1252 or gbk") from None
+        return encoding
+
+    def given(self, *keys: str) -> list[str]:
+        """Those of `keys` that have a value."""
+        return [key for key in keys if getattr(self, key) is not None]
 
     def anchored(self, folder: Path) -> Self:
         """The same spec with its paths made absolute, starting from `folder`."""

@@ -3,10 +3,11 @@ import struct
 import time
 import zlib
 
+import cv2
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, TiffImagePlugin
 
 from orchestrator.data.images import UnreadableImage, find_images, load_image
 from tests.data.pictures import picture, save, write
@@ -128,3 +129,65 @@ def test_find_images_skips_junk_and_survives_a_link_loop(tmp_path):
     (tmp_path / "notes.txt").write_text("")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
     assert find_images(tmp_path) == [tmp_path / "a.png", tmp_path / "b" / "2.JPG"]
+
+
+def stored(samples, suffix):
+    """A file that holds these samples as they are."""
+    order = [2, 1, 0, 3][: samples.shape[2]] if samples.ndim == 3 else slice(None)
+    options = [cv2.IMWRITE_TIFF_COMPRESSION, 1] if suffix == ".tif" and samples.dtype != np.uint16 else []
+    return io.BytesIO(cv2.imencode(suffix, np.ascontiguousarray(samples[..., order]), options)[1].tobytes())
+
+
+def tiff_of_bands(samples, photometric, planar=False):
+    height, width, bands = samples.shape
+    strips = [band.tobytes() for band in np.moveaxis(samples, 2, 0)] if planar else [samples.tobytes()]
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.update({256: width, 257: height, 258: (8 * samples.itemsize,) * bands, 259: 1, 262: photometric})
+    tags.update({277: bands, 278: height, 279: tuple(map(len, strips)), 284: 1 + planar})
+    tags[273] = tuple(at * len(strips[0]) for at in range(len(strips)))
+    if extra := bands - (3 if photometric == 2 else 1):
+        tags[338] = (0,) * extra
+    return io.BytesIO(b"II*\0\x08\0\0\0" + tags.tobytes(8) + b"".join(strips))
+
+
+@pytest.mark.parametrize("photo", [PHOTO, GREY])
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "white"),
+    [
+        *((suffix, np.uint16, 2**bits - 1) for suffix in (".tif", ".png") for bits in (8, 10, 12, 14, 16)),
+        *((".tif", np.float32, white) for white in (1, 255, 4095)),
+        (".tif", np.float64, 1),
+        (".tif", np.int16, 4095),
+        (".tif", np.int32, 65535),
+    ],
+)
+def test_any_bit_depth_is_as_bright_as_the_photo(photo, suffix, dtype, white):
+    assert_shows(stored((np.asarray(photo) * (white / 255)).astype(dtype), suffix), photo, 1.5)
+
+
+@pytest.mark.parametrize("photo", [PHOTO, GREY])
+def test_a_dark_photo_widened_to_16_bits_stays_dark(photo):
+    dark = np.asarray(photo) // 5
+    assert_shows(stored(dark.astype(np.uint16) * 257, ".png"), Image.fromarray(dark), 0.5)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 255), (np.uint16, 4095), (np.uint16, 65535)])
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize("bands", [3, 4, 5, 8])
+def test_bands_beyond_red_green_and_blue_are_left_aside(dtype, white, bands, planar):
+    samples = (np.dstack([PHOTO, *[GREY] * (bands - 3)]) * (white / 255)).astype(dtype)
+    if not planar and bands > (6 if dtype == np.uint8 else 4):
+        with pytest.raises(UnreadableImage, match=f"{bands} bands.*save three as RGB"):
+            load_image(tiff_of_bands(samples, 2), 32)
+    else:
+        assert_shows(tiff_of_bands(samples, 2, planar), PHOTO, 1.5)
+    if bands == 4:
+        assert_shows(stored(samples, ".tif"), PHOTO, 1.5)
+
+
+@pytest.mark.parametrize("bands", [2, 3, 5])
+def test_bands_without_colours_are_not_guessed(tmp_path, bands):
+    with pytest.raises(UnreadableImage, match=f"{bands} bands.*save three as RGB"):
+        load_image(tiff_of_bands(np.dstack([GREY] * bands), 1), 32)
+    with pytest.raises(UnreadableImage, match="stack of bands"):
+        load_image(save(GREY, tmp_path / "a.tif", save_all=True, append_images=[GREY] * (bands - 1)), 32)

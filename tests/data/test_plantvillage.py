@@ -1,5 +1,6 @@
 """The download, against a loopback server that holds a small archive of the official layout."""
 
+import errno
 import hashlib
 import json
 import threading
@@ -95,7 +96,7 @@ def test_the_next_run_goes_on_where_the_download_broke_off(hub):
         read("plantvillage")
     hub.flaky, hub.asked = False, []
     assert len(read("plantvillage")) == 6
-    assert hub.asked[1:] == [("data.zip", 4000)]
+    assert hub.asked == [("data.zip", 4000)]
 
 
 def test_a_wrong_checksum_is_refused_and_not_kept(hub):
@@ -138,3 +139,18 @@ def test_a_copy_without_a_leaf_map_gets_the_official_one_when_online(hub, tmp_pa
     for _ in range(2):
         assert grouped_names(read(copy)) == [{uuid + name for name in leaf} for leaf in LEAVES]
     assert hub.asked == [("leaf_grouping/leaf-map.json", 0)]
+
+
+def test_only_a_failed_download_of_the_map_is_called_one(hub, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    copy = write(
+        tmp_path / "kaggle", [path.replace("/", "/0a5e9323-dbad-432d-ac58-d291718345d") for path in PHOTOS]
+    )
+    hub.files["leaf_grouping/leaf-map.json"] = b"{}"
+    with pytest.raises(UserError, match="checksum"):
+        read(copy)
+    monkeypatch.setattr(file_download, "http_get", full)
+    with pytest.raises(UserError, match="disk is full"):
+        read(copy)

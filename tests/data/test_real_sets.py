@@ -23,7 +23,7 @@ def straddlers(names, parts):
 
 
 def test_cherry_families_are_all_found_and_never_joined(real_images, monkeypatch):
-    monkeypatch.setattr(plantvillage, "leaf_map", lambda: None)
+    monkeypatch.setattr(plantvillage, "with_official_map", lambda listing: listing)
     findings = audit(spec(real_images / "cherry-augmented"))
     families = [{Path(path).name[:36] for path in paths} for paths in findings["copies"]]
     assert len(families) == 240 and all(len(family) == 1 for family in families)

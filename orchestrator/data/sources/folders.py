@@ -1,15 +1,49 @@
 """Reads labels and parts from the folders that images are filed in."""
 
-from collections import defaultdict
+import json
+import re
+import shlex
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from orchestrator.data.sources.listing import NO_LABEL, Entry, Excluded, Listing, part_named
+from orchestrator.data.sources.listing import (
+    NO_LABEL,
+    Entry,
+    Excluded,
+    Listing,
+    decoded,
+    folded,
+    is_legacy,
+    part_named,
+)
+from orchestrator.data.sources.selection import matching_classes
+from orchestrator.errors import UserError
+from orchestrator.study.source import DataSpec
+from orchestrator.terminal import some
 
 # PlantVillage holds each photo three times over. Those folders are no classes.
 RENDERINGS = {"color", "grayscale", "segmented"}
 # Nor are train and test folders that hold images directly.
 UNLABELLED_PARTS = ({"train", "test"}, {"train", "validation"}, {"train", "validation", "test"})
+# Words for what lies beside a data set's classes.
+BESIDE_WORDS = (
+    r"doc|documentation|fig|figure|plot|chart|graph|result|output|prediction|report|notebook|code|script|asset"
+    r"|mask|annotation|labels|thumb|thumbnail|preview|screenshot|sample|example|unlabell?ed|unsorted|readme|logo"
+    r"|image|img|photo|picture|pic|jpe?g|png|data|dataset|part|original|augmented|resized|backup"
+)
+# Words for when, where and how the photos of a class were taken.
+BATCH_WORDS = (
+    r"day|week|month|year|date|season|batch|set|session|run|round|visit|trial|rep|folder|new|old|more|extra|copy"
+    r"|field|lab|greenhouse|site|farm|block|row|plant|tree|leaf|pot|north|south|east|west|camera|cam|phone|dcim"
+    r"|raw|aug|front|back|top|bottom|upper|lower|side|morning|afternoon|evening|[a-z]"
+    r"|jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|august|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?"
+)
+BESIDE = re.compile(rf"({BESIDE_WORDS})s?")
+BATCH = re.compile(rf"({BESIDE_WORDS}|{BATCH_WORDS})s?")
+HEALTHY = re.compile(r"(?<![a-z])healthy")
+MOST_READINGS = 6
 
 
 @dataclass
@@ -25,21 +59,157 @@ class Folder:
 
 
 def read_folders(paths: list[str], name: str) -> Listing:
-    """`paths` are the images under a folder called `name`."""
+    """The likeliest reading of the images under a folder called `name`. `doubt` says if there are others."""
     top = _tree(paths, name)
-    colour = _colour_folder(top)
-    entries = list(_entries(_unwrapped(colour or top)))
+    top = _colour_folder(top) or top
+    return _listing(list(_entries(_unwrapped(top))), list(top.everything()))
+
+
+def read_layout(paths: list[str], layout: str, encoding: str | None = None) -> Listing:
+    """Reads paths by a pattern of folders, such as `leaves/PART/ANY/CLASS`. Several `CLASS` make one name."""
+    wanted, entries = layout.strip("/").split("/"), []
+    for folder, images in _by_parent(paths).items():
+        steps = [decoded(step, encoding) for step in folder.split("/") if step]
+        pairs = list(zip(wanted, steps, strict=False))
+        reached = "CLASS" in wanted[: len(steps)] and "PART" not in wanted[len(steps) :]
+        if reached and all(_fits(*pair) for pair in pairs):
+            label = "/".join(step for word, step in pairs if word == "CLASS")
+            part = next((part_named(step) for word, step in pairs if word == "PART"), "")
+            entries += [Entry(path, label, part) for path in images]
+    return _listing(entries, paths)
+
+
+def doubt(listing: Listing, paths: list[str], spec: DataSpec) -> str:
+    """A message that names the ways to read the folders and how to choose, or "" if there is one way."""
+    labels = sorted({entry.label for entry in listing.entries})
+    with suppress(UserError):
+        if spec.classes and matching_classes(labels, spec.classes):
+            return ""
+    if layouts := _rival_layouts(listing):
+        readings = {layout: read_layout(paths, layout) for layout in layouts}
+        lines = [
+            f"  --set data.layout={shlex.quote(layout)}  gives {class_counts(found.entries)}"
+            + (f", and leaves out {len(found.excluded):,}" if found.excluded else "")
+            for layout, found in readings.items()
+            if len({entry.label for entry in found.entries}) > 1
+        ]
+        heading = f"More than one level of folders in {spec.source} could be the classes."
+        return "\n".join([f"{heading} Choose one, here or as layout under data in the study file:", *lines])
+    if beside := [label for label in labels if _only(BESIDE, label, but=bool(part_named(label)))]:
+        rest = [label for label in labels if label not in beside]
+        others = shlex.quote(json.dumps(rest, ensure_ascii=False))
+        return (
+            f"It is not clear whether these folders in {spec.source} are classes: {some(beside, 10)}. "
+            f"--set data.layout={layout_of(listing)} takes every folder: {class_counts(listing.entries)}. "
+            + (f"--set data.classes={others} takes only the others." if len(rest) > 1 else "Or give a table.")
+        )
+    return ""
+
+
+def layout_of(listing: Listing) -> str:
+    """The value of `layout` that gives this reading, quoted for a shell."""
+    first = _class_folders(listing.entries)[0]
+    return shlex.quote(_layout(first.name.split("/")[:-1], "CLASS", _deepest(first), ""))
+
+
+def _rival_layouts(listing: Listing) -> list[str]:
+    """If classes have subfolders that could be classes too: the upper level, the lower, both, and each alone."""
+    classes = _class_folders(listing.entries)
+    nested = [folder for folder in classes if len(_subclasses(folder)) > 1]
+    if not nested or _divided_by_health(classes, nested):
+        return []
+    levels = [(nested[0], "CLASS", ""), (nested[0], "ANY", "CLASS"), (nested[0], "CLASS", "CLASS")]
+    levels += [(folder, folder.name.rpartition("/")[2], "CLASS") for folder in nested]
+    layouts = [
+        _layout(folder.name.split("/")[:-1], upper, next(iter(_subclasses(folder).values())), lower)
+        for folder, upper, lower in levels
+    ]
+    return list(dict.fromkeys(layouts))[:MOST_READINGS]
+
+
+def class_counts(entries: list[Entry]) -> str:
+    counts = Counter(entry.label for entry in entries)
+    return some([f"{label} {count:,}" for label, count in sorted(counts.items())], 12)
+
+
+def _listing(entries: list[Entry], paths: list[str]) -> Listing:
     labelled = {entry.path for entry in entries}
-    loose = [path for path in (colour or top).everything() if path not in labelled]
-    return Listing(entries, [Excluded(path, "", NO_LABEL) for path in loose])
+    return Listing(entries, [Excluded(path, "", NO_LABEL) for path in paths if path not in labelled])
 
 
-def _tree(paths: list[str], name: str) -> Folder:
+def _fits(word: str, step: str) -> bool:
+    return word in ("CLASS", "ANY") or bool(
+        part_named(step) if word == "PART" else folded(word) == folded(step)
+    )
+
+
+def _class_folders(entries: list[Entry]) -> list[Folder]:
+    """The folder of each class in each part, named by its whole path."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for path, label, *_ in entries:
+        if (at := f"/{path}".find(f"/{label}/")) >= 0:
+            found[path[: at + len(label)]].append(path[at + len(label) + 1 :])
+    return [_tree(paths, name) for name, paths in found.items()]
+
+
+def _subclasses(folder: Folder, own: str = "") -> dict[str, list[str]]:
+    """The subfolders that could be classes, each with the steps that lead to it and on to its images."""
+    own = own or folded(folder.name.rpartition("/")[2])
+    if len(folder.images) * 4 >= sum(1 for _ in folder.everything()):
+        return {}
+    found = {}
+    for name, child in folder.children.items():
+        plain = folded(name) == own or part_named(name) or _only(BATCH, name) or re.search(r"\d{4}", name)
+        inner = _subclasses(child, own)
+        if plain or (len(inner) > 1 and len(folder.children) == 1):
+            found |= {key: [name, *steps] for key, steps in inner.items()}
+        else:
+            found[folded(name)] = ["CLASS", *_deepest(child)]
+    return found
+
+
+def _deepest(folder: Folder) -> list[str]:
+    """The steps from a folder to its first images."""
+    first = next(iter(folder.children.values()), None)
+    return [] if folder.images or first is None else [first.name, *_deepest(first)]
+
+
+def _divided_by_health(classes: list[Folder], nested: list[Folder]) -> bool:
+    """Whether `healthy` is among the upper folders, and split like the others, as by crop or by place."""
+    names = {folder.name: folded(folder.name.rpartition("/")[2]) for folder in classes}
+    below = {name for folder in nested for name in _subclasses(folder)}
+    healthy = {key for folder in classes if HEALTHY.search(names[folder.name]) for key in _subclasses(folder)}
+    return not any(map(HEALTHY.search, below)) and all(healthy & set(_subclasses(each)) for each in nested)
+
+
+def _layout(above: list[str], upper: str, below: list[str], lower: str) -> str:
+    """The pattern for a path in which `upper` stands for the class folder and `lower` for a subclass."""
+    words = [
+        *("PART" if part_named(step) else "ANY" if is_legacy(step) else step for step in above),
+        upper,
+        *("PART" if part_named(step) else lower if step == "CLASS" and lower else "ANY" for step in below),
+    ]
+    while words[-1] == "ANY":
+        words.pop()
+    return "/".join(words)
+
+
+def _only(words: re.Pattern[str], name: str, but: int = 0) -> bool:
+    """Whether the name is made of these words and numbers, but for so many. `A` or `c1` can be a class."""
+    found = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)]
+    return any(len(word) > 1 for word in found) and sum(not words.fullmatch(word) for word in found) <= but
+
+
+def _by_parent(paths: list[str]) -> dict[str, list[str]]:
     by_parent = defaultdict(list)
     for path in paths:
         by_parent[path.rpartition("/")[0]].append(path)
+    return by_parent
+
+
+def _tree(paths: list[str], name: str) -> Folder:
     top = Folder(name)
-    for parent, images in by_parent.items():
+    for parent, images in _by_parent(paths).items():
         folder = top
         for step in filter(None, parent.split("/")):
             folder = folder.children.setdefault(step, Folder(step))

@@ -7,6 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from orchestrator.errors import UserError
+
 PARTS = ("train", "validation", "test")
 PART_WORDS = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
@@ -43,11 +45,36 @@ class Listing:
     synthetic: bool = False
     mapped: bool = False
     """Whether a leaf map was read."""
+    tables: tuple[str, ...] = ()
+    """Those that the labels come from."""
+    guessed: bool = False
+    """Whether the labels come from a column only because it was the last one left."""
 
 
 def folded(name: str) -> str:
     """Equal for spellings of a label, group or heading that differ in case, Unicode form or a full stop."""
     return unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".\0")
+
+
+def is_legacy(text: str | bytes) -> bool:
+    """Whether it holds bytes that are not UTF-8. In a name, Python keeps those as surrogates."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="surrogateescape")
+    return not text.isascii() and bool(re.search("[\udc80-\udcff]", text))
+
+
+def as_bytes(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def decoded(name: str, encoding: str | None) -> str:
+    """The name as text, if it is not UTF-8 and the user has said what it is."""
+    if not encoding or not is_legacy(name):
+        return name
+    try:
+        return as_bytes(name).decode(encoding)
+    except UnicodeDecodeError:
+        raise UserError(f"encoding: the name {as_bytes(name)!r} is neither UTF-8 nor {encoding}.") from None
 
 
 @lru_cache(maxsize=1024)

@@ -4,15 +4,16 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 from orchestrator.cache import cache_dir, cached, is_cached
 from orchestrator.data.sources.archive import open_archive
-from orchestrator.data.sources.files import is_image
-from orchestrator.data.sources.listing import Entry
+from orchestrator.data.sources.files import is_image, read_file
+from orchestrator.data.sources.listing import Entry, Listing
 from orchestrator.errors import UserError
 from orchestrator.files import DISK_FULL
 from orchestrator.hashing import file_digest
@@ -23,6 +24,7 @@ IMAGES = 54_305
 LEAF_MAPS = ("leaf_grouping/leaf-map.json", "leaf-map.json")
 # The map lies two folders above `raw/color`, which is what many users name.
 MAPS_ABOVE = [f"{up}{name}" for up in ("../", "../../") for name in LEAF_MAPS]
+# Every mirror keeps the photos' names: a UUID, three underscores, and the photographer's own.
 PHOTO_NAME = re.compile(r"[0-9a-f]{4}-[0-9a-f]{12}___[^/]+$")
 CLASS_IN_LEAF_MAP = {"applefrogeyespot": "appleblackrot"}
 CONDITIONS = {
@@ -44,6 +46,10 @@ CONDITIONS = {
     "|Tomato_mosaic_virus|healthy",
 }
 CLASSES = tuple(f"{crop}___{name}" for crop, names in CONDITIONS.items() for name in names.split("|"))
+
+
+class DownloadFailed(UserError):
+    """The server could not be reached, or did not send the file."""
 
 
 @dataclass(frozen=True)
@@ -73,33 +79,42 @@ def download() -> Path:
     return cached("plantvillage", RELEASE.revision, _build, size=RELEASE.archive_bytes * 3 // 2)
 
 
-def is_its_photo(entry: Entry) -> bool:
-    """By its name, which every mirror keeps: a UUID, three underscores, and the photographer's own."""
-    return "___" in entry.path and bool(PHOTO_NAME.search(entry.path))
+def with_official_map(listing: Listing) -> Listing:
+    """Gives a copy without a leaf map the official one, or a note when offline. Most copies lack it."""
+    if listing.mapped or not any("___" in path and PHOTO_NAME.search(path) for path, *_ in listing.entries):
+        return listing
+    try:
+        file = leaf_map()
+    except DownloadFailed:
+        note = (
+            "This copy of PlantVillage has no leaf-map.json, and the official one could not be downloaded, so "
+            "photos of one leaf can fall on both sides of a split. Run once online, or put that file beside the "
+            "class folders."
+        )
+        return replace(listing, notes=[*listing.notes, note])
+    return with_map(listing, str(file), read_file(file))
 
 
-def leaf_map() -> Path | None:
-    """The official one, for a copy that has none. None if it cannot be had now."""
+def leaf_map() -> Path:
+    """The official leaf map, fetched on first use."""
 
     def build(path: Path) -> None:
         from huggingface_hub import get_hf_file_metadata
 
-        get_hf_file_metadata(_url(LEAF_MAPS[0]), timeout=5)  # The download would retry for half a minute.
-        say("Downloading the map of PlantVillage's leaves, which this copy lacks ...")
+        with _downloading():  # The download itself would retry for half a minute.
+            get_hf_file_metadata(_url(LEAF_MAPS[0]), timeout=5)
+        say("Downloading the map of PlantVillage's leaves ...")
         _fetch(LEAF_MAPS[0], RELEASE.leaf_map_sha256, path.parent).rename(path)
 
-    try:
-        return cached("plantvillage", f"{RELEASE.revision}.json", build)
-    except Exception:  # The hub's errors and those of its HTTP library share no base.
-        return None
+    return cached("plantvillage", f"{RELEASE.revision}.json", build)
 
 
 def _build(folder: Path) -> None:
+    leaves = leaf_map()
     say(f"Downloading {CREDIT}: {RELEASE.archive_bytes / 1e9:.1f} GB, once.")
     # Outside the entry, so that what an interrupted run fetched is still there for the next.
     downloads = cache_dir() / "plantvillage" / ".download"
     downloads.mkdir(exist_ok=True)
-    leaves = _fetch(LEAF_MAPS[0], RELEASE.leaf_map_sha256, downloads)
     packed = _fetch("data.zip", RELEASE.archive_sha256, downloads, RELEASE.archive_bytes)
     with open_archive(packed) as archive:
         archive.unpack([path for path in archive.members if "raw/color/" in path and is_image(path)], folder)
@@ -117,21 +132,13 @@ def _url(name: str) -> str:
 
 
 def _fetch(name: str, sha256: str, folder: Path, size: int | None = None) -> Path:
-    """A file of known `size` goes on from where the last run stopped, which `hf_hub_download` does not do."""
+    """Downloads and checks a file. One of known `size` resumes, which `hf_hub_download` does not do."""
     from huggingface_hub.file_download import http_get
 
     path = folder / Path(name).name
-    with path.open("ab" if size and path.exists() and path.stat().st_size <= size else "wb") as file:
-        try:
-            http_get(_url(name), file, resume_size=file.tell(), expected_size=size, displayed_filename=name)
-        except Exception as error:  # The hub's errors and those of its HTTP library share no base.
-            if isinstance(error, OSError) and error.errno in DISK_FULL:
-                raise
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise UserError(
-                f"PlantVillage could not be downloaded ({cause}). Run the command again when online, "
-                "pass a local copy with --set data.source=FOLDER, or try generated leaves with --data demo."
-            ) from error
+    resumes = size and path.exists() and path.stat().st_size <= size
+    with path.open("ab" if resumes else "wb") as file, _downloading():
+        http_get(_url(name), file, resume_size=file.tell(), expected_size=size, displayed_filename=name)
     if file_digest(path) != sha256:
         path.unlink()
         raise UserError(
@@ -141,13 +148,29 @@ def _fetch(name: str, sha256: str, folder: Path, size: int | None = None) -> Pat
     return path
 
 
-def with_leaves(entries: list[Entry], map_name: str, read: Callable[[str], bytes]) -> list[Entry]:
-    """`entries`, each with the leaves that the leaf map gives for its file name and class."""
+@contextmanager
+def _downloading() -> Iterator[None]:
     try:
-        known = json.loads(read(map_name))
-        return [entry._replace(leaves=_leaves(entry, known)) for entry in entries]
-    except (OSError, ValueError, AttributeError, TypeError) as error:
-        raise UserError(f"The leaf map {map_name} cannot be read ({error}). Fetch it again.") from None
+        yield
+    except Exception as error:  # The hub's errors and those of its HTTP library share no base.
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            raise
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise DownloadFailed(
+            f"PlantVillage could not be downloaded ({cause}). Run the command again when online, "
+            "pass a local copy with --set data.source=FOLDER, or try generated leaves with --data demo."
+        ) from error
+
+
+def with_map(listing: Listing, name: str, content: bytes) -> Listing:
+    """Gives each entry the leaves that the leaf map in `content` has for its file name and class."""
+    try:
+        known = json.loads(content)
+        entries = [entry._replace(leaves=_leaves(entry, known)) for entry in listing.entries]
+    except (ValueError, AttributeError, TypeError) as error:
+        raise UserError(f"The leaf map {name} cannot be read ({error}). Fetch it again.") from None
+    official = any(entry.label in CLASSES for entry in entries)
+    return replace(listing, entries=entries, credit=CREDIT if official else "", mapped=True)
 
 
 def _leaves(entry: Entry, known: dict[str, list[str]]) -> tuple[str, ...]:
@@ -159,6 +182,6 @@ def _leaves(entry: Entry, known: dict[str, list[str]]) -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)
 def _plain(label: str) -> str:
-    """Mirrors differ in the commas and underscores of class names."""
+    """The class name without the commas and underscores in which mirrors differ."""
     plain = re.sub(r"[\W_]", "", label.lower())
     return CLASS_IN_LEAF_MAP.get(plain, plain)

@@ -8,14 +8,16 @@ from collections.abc import Collection
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from orchestrator.data.sources.listing import PARTS, Entry, Listing, folded
+from orchestrator.data.sources.listing import PARTS, Entry, Listing, as_bytes, decoded, folded, is_legacy
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study.source import DataSpec
 from orchestrator.terminal import counted, some
 
+USUAL_ENCODINGS = ("cp1252", "cp850", "cp1251", "cp866", "gbk", "shift_jis", "cp949")
+
 
 def select(listing: Listing, spec: DataSpec) -> Listing:
-    listing = _one_spelling(listing)
+    listing = _one_spelling(listing, spec.encoding)
     if spec.classes is not None:
         wanted = matching_classes({entry.label for entry in listing.entries}, spec.classes)
         listing = replace(
@@ -31,7 +33,7 @@ def select(listing: Listing, spec: DataSpec) -> Listing:
 
 
 def matching_classes(labels: Collection[str], patterns: tuple[str, ...]) -> set[str]:
-    """A name comes before a glob, since class names hold brackets."""
+    """The labels that the patterns name. Each is tried as a name before a glob, since names hold brackets."""
     if not patterns:
         raise UserError("classes: the list is empty. Name two classes or more, or leave the key out.")
     wanted = set()
@@ -45,14 +47,13 @@ def matching_classes(labels: Collection[str], patterns: tuple[str, ...]) -> set[
     return wanted
 
 
-def _one_spelling(listing: Listing) -> Listing:
-    """`Rust` in one part or row and `rust` in another are one class, under the commoner spelling."""
+def _one_spelling(listing: Listing, encoding: str | None) -> Listing:
+    """Joins classes such as `Rust` and `rust`, under the commoner spelling."""
     counts = Counter(entry.label for entry in listing.entries)
     chosen: dict[str, str] = {}
     names, notes = {}, []
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        # A byte that is no text could not be written to the tables or the model.
-        tidy = unicodedata.normalize("NFC", _bytes(label).decode(errors="backslashreplace")).strip()
+        tidy = unicodedata.normalize("NFC", _class_name(label, encoding)).strip()
         names[label] = chosen.setdefault(folded(label), tidy)
         if names[label] != tidy:
             notes.append(f"Read the class '{tidy}' as '{names[label]}'.")
@@ -62,8 +63,16 @@ def _one_spelling(listing: Listing) -> Listing:
     return replace(listing, entries=entries, notes=listing.notes + notes)
 
 
-def _bytes(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")
+def _class_name(label: str, encoding: str | None) -> str:
+    """The label as text. Its bytes do not say which encoding they are in, so none is guessed."""
+    if not is_legacy(label := decoded(label, encoding)):
+        return label
+    readings = {code: as_bytes(label).decode(code, "replace") for code in USUAL_ENCODINGS}
+    shown = [f"'{text}' in {code}" for code, text in readings.items() if "\ufffd" not in text]
+    raise UserError(
+        f"The encoding of the class name '{as_bytes(label).decode(errors='backslashreplace')}' is not UTF-8. "
+        f"It reads {', '.join(shown)}. Rename the folder, or choose with --set data.encoding=NAME."
+    )
 
 
 def group_in(path: str, pattern: re.Pattern[str]) -> str:
@@ -101,13 +110,13 @@ def _at_most(entries: list[Entry], per_class: int) -> list[Entry]:
         piles[entry.label, entry.part].append(entry)
     ranked: dict[str, list[tuple[float, Entry]]] = defaultdict(list)
     for (label, _), pile in piles.items():
-        pile.sort(key=lambda entry: hashlib.sha256(_bytes(entry.path.rpartition("/")[2])).digest())
+        pile.sort(key=lambda entry: hashlib.sha256(as_bytes(entry.path.rpartition("/")[2])).digest())
         ranked[label] += [(rank / len(pile), entry) for rank, entry in enumerate(pile)]
     return sorted(entry for pile in ranked.values() for _, entry in sorted(pile)[:per_class])
 
 
 def _held_out_is_test(listing: Listing) -> Listing:
-    """One given part is no split. Of two, the more held-out is the test set, whatever its name."""
+    """Makes the more held-out of two given parts the test set, whatever its name. One part is no split."""
     given = {entry.part for entry in listing.entries}
     present = [part for part in PARTS if part in given]
     if len(present) in (0, 3) or present == ["train", "test"]:

@@ -1,25 +1,17 @@
-"""Reads labels, groups and parts from a CSV file. Every cell stays text, so `01` and `NA` are labels."""
+"""Parses one table of labels and finds its columns. Every cell stays text, so `01` and `NA` are labels."""
 
 import csv
 import io
+import json
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from orchestrator.data.sources.files import is_image
-from orchestrator.data.sources.listing import (
-    NO_LABEL,
-    NO_ROW,
-    NOT_FOUND,
-    Entry,
-    Excluded,
-    Listing,
-    folded,
-    part_named,
-)
+from orchestrator.data.sources.files import is_image, is_own_output
+from orchestrator.data.sources.listing import PARTS, decoded, folded, is_legacy, part_named
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study.source import DataSpec
 from orchestrator.terminal import counted, some
@@ -28,28 +20,49 @@ USUAL_NAMES = {
     "image_column": re.compile(r"(image|img|photo|picture|file)?(file)?(s|name|path|id)?"),
     "label_column": re.compile(r"(label|class|category|disease|diagnosis|target)(s|es|name|label|id)?"),
     "group_column": re.compile(r"(group|leaf|plant|tree|plot|field)(id|no|number)?"),
-    "part": re.compile(r"split|set|subset|part|partition|dataset"),
+    "part_column": re.compile(
+        r"(data|dataset|traintest)?(split|set|subset|part|partition|dataset)(s|name|type)?"
+    ),
 }
-# What spreadsheets, R and pandas write where nothing is known. As a group it would join unrelated plants.
-UNKNOWN_GROUP = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-", "?"}
+# Headings that can mean nothing but the parts, whatever their column holds.
+SURELY_PARTS = re.compile(r"(data|dataset|traintest)?(split|partition)")
+PART_FLAG = re.compile(r"(?:is|in|for)?(train|val|test)(?:ing|id|idation)?(?:set|image)?")
+PART_CELL = re.compile(r"(public|private)?(train|val|test|dev|eval|holdout)[a-z]{0,7}")
+YES, NO = {"1", "1.0", "1,0", "true", "yes", "y", "x"}, {"0", "0.0", "0,0", "false", "no", "n", ""}
 ROWS_SAMPLED = 2000
+
+
+class NamesNoImage(UserError):
+    """The file is no list of the images that are there."""
+
+
+class UnclearColumn(UserError):
+    pass
 
 
 class ImageIndex:
     """Finds the file that a cell names: by path or bare name, with or without extension, in any case."""
 
-    def __init__(self, paths: list[str], exists: Callable[[str], bool]) -> None:
+    def __init__(self, paths: list[str], exists: Callable[[str], bool], encoding: str | None = None) -> None:
         self.paths, self.exists = set(paths), exists
         self.by_name = defaultdict(list)
         for path in paths:
-            for spelling in (folded(path), folded(path).rpartition(".")[0]):
+            text = folded(decoded(path, encoding))
+            for spelling in (text, text.rpartition(".")[0]):
                 self.by_name[spelling.rpartition("/")[2]].append((f"/{spelling}", path))
 
-    def find(self, cell: str) -> list[str]:
+    def find(self, cell: str, folder: str = "") -> list[str]:
+        """The files that fit, looking first in `folder`, where the table lies."""
         wanted = posixpath.normpath(cell.replace("\\", "/"))
-        if wanted in self.paths:
-            return [wanted]
-        if wanted.startswith(("../", "/")) and is_image(wanted) and self.exists(wanted):
+        for path in (posixpath.normpath(posixpath.join(folder, wanted)), wanted) if folder else (wanted,):
+            if path in self.paths:
+                return [path]
+        if (
+            wanted.startswith(("../", "/"))
+            and is_image(wanted)
+            and not is_own_output(wanted)
+            and self.exists(wanted)
+        ):
             return [wanted]
         tail = "/" + folded(wanted).replace("../", "")
         named = self.by_name.get(tail.rpartition("/")[2], [])
@@ -69,68 +82,48 @@ class Table:
 
     def named(self, key: str, wanted: str) -> int:
         found = [at for at, name in enumerate(self.header) if name == wanted]
-        found = found or [at for at, name in enumerate(self.header) if _plain(name) == _plain(wanted)]
+        found = found or [at for at, name in enumerate(self.header) if plain(name) == plain(wanted)]
         if len(found) != 1:
             problem = "more than one column" if found else "no column"
             advice = "" if found else did_you_mean(wanted, self.header)
-            raise UserError(f"{key}: {self.name} has {problem} '{wanted}'. {advice}".strip())
+            raise UnclearColumn(f"{key}: {self.name} has {problem} '{wanted}'. {advice}".strip())
         return found[0]
 
-    def usual(self, key: str, among: list[int]) -> list[int]:
-        return [at for at in among if self.header[at] and USUAL_NAMES[key].fullmatch(_plain(self.header[at]))]
+    def usual(self, key: str, among: Iterable[int]) -> list[int]:
+        return [at for at in among if self.header[at] and USUAL_NAMES[key].fullmatch(plain(self.header[at]))]
 
     def only(self, key: str, columns: list[int]) -> int:
         if len(columns) == 1:
             return columns[0]
-        raise UserError(
+        raise UnclearColumn(
             f"It is not clear which column of {self.name} holds the {key.removesuffix('_column')}. "
             f"Its columns are: {some([name for name in self.header if name], 40)}. "
             f"Name one with --set data.{key}=NAME, or as {key} under data in the study file."
         )
 
+    def others(self, taken: Iterable[int]) -> list[int]:
+        """The columns that have a heading and no role yet."""
+        return sorted({at for at, name in enumerate(self.header) if name}.difference(taken))
 
-def read_table(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> Listing:
-    table = _parse(name, content, index, spec)
-    image, label, group, part = _columns(table, index, spec)
-    entries, excluded = [], []
-    for row in table.rows:
-        found = index.find(row[image]) if row[image] else []
-        if len(found) > 1:
-            raise UserError(
-                f"'{row[image]}' in {name} could be {some(found)}. "
-                "Write the paths in full, or name the folder of the images as `images`."
-            )
-        if found and row[label]:
-            leaves = () if group is None or row[group].lower() in UNKNOWN_GROUP else (_group(row[group]),)
-            entries.append(Entry(found[0], row[label], "" if part is None else part_named(row[part]), leaves))
-        elif row[image]:
-            excluded.append(
-                Excluded(found[0], "", NO_LABEL) if found else Excluded(row[image], row[label], NOT_FOUND)
-            )
-    notes = []
-    if group is not None and not spec.group_column:
-        notes.append(f"Images that share a '{table.header[group]}' in {name} stay in one part.")
-    if unlisted := sorted(index.paths - {item.path for item in entries} - {item.path for item in excluded}):
-        notes.append(f"Left out {counted(len(unlisted), 'image')} with no row in {name}: {some(unlisted)}.")
-        excluded += [Excluded(path, "", NO_ROW) for path in unlisted]
-    return Listing(sorted(set(entries)), excluded, notes)
+    def values(self, column: int) -> set[str]:
+        return {row[column] for row in self.rows}
+
+    def is_flag(self, column: int) -> bool:
+        """Whether the column holds only yes and no, such as 1 and 0."""
+        values = {value.lower() for value in self.values(column)}
+        return values != {""} and values <= YES | NO
+
+    def ticked(self, row: list[str], columns: Iterable[int]) -> list[str]:
+        return [self.header[at] for at in columns if row[at].lower() in YES]
 
 
-def _parse(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> Table:
-    try:
-        text = content.decode("utf-8-sig")
-        delimiter = max(",;\t|", key=lambda mark: _regularity(text, mark))
-        rows = [[cell.strip() for cell in row] for row in _reader(text, delimiter)]
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{name}, line {line}, is not UTF-8 text. Save the file as 'CSV UTF-8'.") from None
-    except csv.Error as error:
-        raise UserError(f"{name} is not a CSV file ({error}). Save it as 'CSV UTF-8'.") from None
+def parse(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> Table:
+    rows = _cells(name, content, spec.encoding)
     width = max(map(len, rows), default=0)
     rows = [row + [""] * (width - len(row)) for row in rows if any(row)]
     first = next((at for at, row in enumerate(rows) if any(index.find(cell) for cell in row if cell)), None)
     if first is None:
-        raise UserError(
+        raise NamesNoImage(
             f"No row of {name} names an image that is there ({counted(len(index.paths), 'image')} found). "
             "It needs a column of file names and one of labels; name the folder of the images as `images`."
         )
@@ -140,10 +133,35 @@ def _parse(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> Tabl
     header, headed = rows[start], max(at + 1 for at, cell in enumerate(rows[start]) if cell)
     if overlong := next((row for row in rows[start:] if any(row[headed:])), None):
         raise UserError(
-            f"A row of {name} has more cells than its header: {delimiter.join(overlong)}. "
-            f"Give every column a heading, and put quotes around text that holds '{delimiter}'."
+            f"A row of {name} has more cells than its header: {','.join(overlong)}. "
+            "Give every column a heading, and put quotes around text that holds the separator."
         )
     return Table(name, header, [row for row in rows[start:] if row != header])
+
+
+def _cells(name: str, content: bytes, encoding: str | None) -> list[list[str]]:
+    encoding = encoding if encoding and is_legacy(content) else "UTF-8"
+    try:
+        text = content.decode(encoding).removeprefix("\ufeff")
+        if name.lower().endswith(".jsonl"):
+            records = [json.loads(line) for line in text.split("\n") if line.strip()]
+            keys = list({key: None for record in records for key in record.keys()})  # noqa: SIM118
+            return [keys, *([_text(record.get(key)) for key in keys] for record in records)]
+        marks = ",;\t|" + " " * name.lower().endswith(".txt")
+        delimiter = max(marks, key=lambda mark: _regularity(text, mark))
+        return [[cell.strip() for cell in row] for row in _reader(text, delimiter)]
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{name}, line {line}, is not {encoding} text. Save the file as 'CSV UTF-8', "
+            "or name its encoding, as in --set data.encoding=cp1252."
+        ) from None
+    except (csv.Error, json.JSONDecodeError, AttributeError) as error:
+        raise UserError(f"{name} is not a table ({error}). Save it as 'CSV UTF-8'.") from None
+
+
+def _text(value: object) -> str:
+    return "+".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
 
 
 def _reader(text: str, delimiter: str) -> Iterator[list[str]]:
@@ -158,10 +176,11 @@ def _regularity(text: str, delimiter: str) -> int:
 
 def _header_row(rows: list[list[str]], spec: DataSpec) -> int | None:
     """Of the rows above the first image, the one that looks most like a header. Titles may come before it."""
-    asked = {_plain(name) for name in (spec.image_column, spec.label_column, spec.group_column) if name}
+    names = (spec.image_column, *label_headings(spec), spec.group_column, spec.part_column)
+    asked = {plain(name) for name in names if name}
 
     def likelihood(at: int) -> tuple[int, int]:
-        cells = [_plain(cell) for cell in rows[at] if _plain(cell)]
+        cells = [plain(cell) for cell in rows[at] if plain(cell)]
         usual = sum(
             cell in asked or any(name.fullmatch(cell) for name in USUAL_NAMES.values()) for cell in cells
         )
@@ -170,58 +189,73 @@ def _header_row(rows: list[list[str]], spec: DataSpec) -> int | None:
     return max(range(len(rows)), key=likelihood, default=None)
 
 
-def _columns(table: Table, index: ImageIndex, spec: DataSpec) -> tuple[int, int, int | None, int | None]:
-    """Where the image, the label, the group and the part are."""
-    asked = {key: getattr(spec, key) for key in ("image_column", "label_column", "group_column")}
-    found = {key: table.named(key, name) for key, name in asked.items() if name and name != "none"}
-
-    def free() -> list[int]:
-        filled = [at for at in range(len(table.header)) if any(row[at] for row in table.rows)]
-        return [at for at in filled if at not in found.values()]
-
-    if "image_column" not in found:
-        found["image_column"] = table.only("image_column", _image_columns(table, index, free()))
-    for at in table.usual("part", free()):
-        if "part" not in found and _holds_parts(table, at, found["image_column"]):
-            found["part"] = at
-    if "label_column" not in found:
-        rest = [at for at, name in enumerate(table.header) if name and at not in found.values()]
-        found["label_column"] = table.only("label_column", table.usual("label_column", rest) or rest)
-    if (
-        "group_column" not in found
-        and spec.group_column != "none"
-        and (groups := table.usual("group_column", free()))
-    ):
-        found["group_column"] = table.only("group_column", groups)
-    return found["image_column"], found["label_column"], found.get("group_column"), found.get("part")
+def label_headings(spec: DataSpec) -> tuple[str, ...]:
+    return (spec.label_column,) if isinstance(spec.label_column, str) else spec.label_column or ()
 
 
-def _image_columns(table: Table, index: ImageIndex, among: list[int]) -> list[int]:
-    """A row counter can name `1.jpg` too, so a usual heading or an extension counts for more than matches."""
+def image_column(table: Table, index: ImageIndex, among: list[int]) -> int:
+    """The column that names images. A row counter can name `1.jpg` too, so headings and extensions count more."""
     rows = table.rows[:: 1 + len(table.rows) // ROWS_SAMPLED]
     hits = {at: len({row[at] for row in rows if row[at] and index.find(row[at])}) for at in among}
     likely = [at for at in among if hits[at] > max(hits.values()) / 2]
-    with_extension = [at for at in likely if any(is_image(row[at]) for row in rows)]
-    likely = with_extension or likely
+    likely = [at for at in likely if any(is_image(row[at]) for row in rows)] or likely
     if len({tuple(tuple(index.find(row[at])) for row in rows) for at in likely}) == 1:
-        return likely[:1]
-    return table.usual("image_column", likely) or likely
+        return likely[0]
+    return table.only("image_column", table.usual("image_column", likely) or likely)
 
 
-def _holds_parts(table: Table, column: int, image: int) -> bool:
-    values = {row[column] for row in table.rows if row[image]}
-    odd = sorted(f"'{value}'" for value in values if not part_named(value))
-    if odd and len(odd) < len(values):
+def part_columns(table: Table, among: list[int]) -> list[int]:
+    """The column that names each row's part, under any heading; or flags such as `is_valid`."""
+    usual = table.usual("part_column", among)
+    found = []
+    for at in among:
+        values = table.values(at)
+        if at in usual:
+            coded = SURELY_PARTS.fullmatch(plain(table.header[at])) and len(values) in (2, 3)
+            named = bool(coded) or any(map(part_named, values))
+        else:
+            named = (
+                sum(bool(part_named(v) and PART_CELL.fullmatch(plain(v))) for v in values) > len(values) / 2
+            )
+        if named:
+            found.append(at)
+    if len({tuple(part_named(row[at]) for row in table.rows) for at in found}) > 1:
+        return [table.only("part_column", [at for at in found if at in usual] or found)]
+    return found or [at for at in among if PART_FLAG.fullmatch(plain(table.header[at])) and table.is_flag(at)]
+
+
+def parts(table: Table, columns: list[int]) -> list[str]:
+    """Each row's part. A row that no flag claims is a training row, or a test row if only those are flagged."""
+    flagged = [PART_FLAG.fullmatch(plain(table.header[at])) for at in columns]
+    if all(flagged) and all(map(table.is_flag, columns)):
+        names = {
+            table.header[at]: part_named(flag[1]) for at, flag in zip(columns, flagged, strict=True) if flag
+        }
+        rest = "test" if "train" in names.values() else "train"
+        return [
+            max(map(names.__getitem__, table.ticked(row, columns)), key=PARTS.index, default=rest)
+            for row in table.rows
+        ]
+    if odd := sorted(f"'{value}'" for value in table.values(columns[0]) if not part_named(value)):
         raise UserError(
-            f"The column '{table.header[column]}' of {table.name} holds {some(odd)} among its parts. "
-            "Write train, validation or test in every row."
+            f"The column '{table.header[columns[0]]}' of {table.name} holds {some(odd)} among its parts. "
+            "Write train, validation or test in every row. --set data.part_column=none ignores it."
         )
-    return not odd
+    return [part_named(row[columns[0]]) for row in table.rows]
 
 
-def _group(cell: str) -> str:
-    return f"column {folded(cell)}"
+def one_hot_columns(table: Table, among: list[int]) -> list[int]:
+    """The columns of yes and no that are one class each, if the table is of that kind."""
+    flags = [at for at in among if table.is_flag(at)]
+    usual = table.usual("label_column", among)
+    if len(flags) < 2 or not set(usual) <= set(flags):
+        return []
+    if len(flags) == 2 and usual:
+        return []
+    exact = all(len(table.ticked(row, flags)) == 1 for row in table.rows)
+    alone = len(flags) + len(table.usual("group_column", set(among) - set(flags))) == len(among)
+    return flags if exact or (alone and not usual) else []
 
 
-def _plain(heading: str) -> str:
+def plain(heading: str) -> str:
     return re.sub(r"[\W_]", "", folded(heading))
