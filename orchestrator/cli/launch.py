@@ -42,7 +42,7 @@ def launch(
     with on_stdout():
         run = Launch(cluster_file, study, data, out, sets or ())
         if dry_run:
-            run.rehearse(stop, down)
+            run.dry_run(stop, down)
             return
         try:
             status = run.run(stop, down)

@@ -37,7 +37,7 @@ class ClusterFile:
 
     @property
     def is_own(self) -> bool:
-        """The user's own machines, as opposed to rented ones."""
+        """Whether the machines are the user's own, and not rented."""
         return self.provider["type"] == "local"
 
     def __str__(self) -> str:
@@ -54,7 +54,7 @@ def read_cluster_file(file: Path) -> ClusterFile:
         _check_filled(config)
         _check_supported(config)
         _check_schema(config)
-        _anchor_files(config, file.parent)
+        _resolve_paths(config, file.parent)
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
     return ClusterFile(file, config)
@@ -119,6 +119,10 @@ def _check_supported(config: dict[str, Any]) -> None:
         names += [("provider.region", provider.get("region"))]
         if not isinstance(config.get("max_workers"), int):
             raise UserError("set 'max_workers' to the most machines that you will pay for at once.")
+        if "ssh_private_key" in auth:
+            raise UserError("rented machines get a key of their own. Remove 'auth.ssh_private_key'.")
+        if any(place.endswith(".UserData") for place, _ in _texts(config)):
+            raise UserError("'UserData' carries the cluster's SSH key. Move yours to 'setup_commands'.")
     for place, name in names:
         if not isinstance(name, str) or not PLAIN_NAME.fullmatch(name):
             problem = "is missing" if name is None else f"cannot be {name!r}"
@@ -140,8 +144,8 @@ def _check_schema(config: dict[str, Any]) -> None:
         raise UserError(f"Ray refuses it ({error}). Compare it with the files in cluster/.") from None
 
 
-def _anchor_files(config: dict[str, Any], folder: Path) -> None:
-    """Paths start from the file, as a study's do. Links are resolved, since Ray would copy them dangling."""
+def _resolve_paths(config: dict[str, Any], folder: Path) -> None:
+    """Make paths absolute, from the file's folder. Links are resolved, since Ray would copy them dangling."""
 
     def existing(place: str, path: str) -> str:
         if not (found := (folder / Path(path).expanduser()).resolve()).exists():

@@ -1,7 +1,9 @@
-"""Bringing an output folder back, without losing a result that is only here."""
+"""Bringing an output folder back from the head, without losing anything that is only here."""
 
 import itertools
-from dataclasses import replace
+import json
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -9,71 +11,127 @@ from filelock import FileLock
 from orchestrator.driver.folder import claimed
 from orchestrator.errors import UserError
 from orchestrator.files import remove, write_durably
-from orchestrator.launch.connection import Connection
-from orchestrator.launch.lineage import finished_trials
-from orchestrator.launch.remote_paths import FILES, INPUTS, OUT, Place
-from orchestrator.launch.upload import with_paths
+from orchestrator.hashing import file_digest, key_of
+from orchestrator.launch.remote_paths import FILES, INPUTS, OUT, STUDY, SYNC_RECORD, RemoteFolder, with_paths
+from orchestrator.launch.ssh import Connection
+from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.store import FILE, open_ledger
-from orchestrator.report.writer import FOLDERS, keep_users_files
 from orchestrator.study.writer import as_yaml
 
 
-def bring_back(head: Connection, place: Place, out: Path) -> Path:
-    """Returns where the results now are: in `out`, or beside it if that holds other results."""
+@dataclass
+class SyncRecord:
+    """What an output folder and the head's copy last had in common, which tells who has changed a file since."""
+
+    origin: str
+    """Tells this folder from other projects' of the same name, and stays when the folder is moved."""
+    digests: dict[str, str] = field(default_factory=dict)
+    downloaded: list[str] = field(default_factory=list)
+    """The files that a download created. No other is ever deleted."""
+
+    @classmethod
+    def read(cls, out: Path) -> SyncRecord:
+        file = out / SYNC_RECORD
+        return cls(**json.loads(file.read_bytes())) if file.is_file() else cls(key_of(str(out)))
+
+    def write(self, out: Path) -> None:
+        write_durably(out / SYNC_RECORD, json.dumps(vars(self)).encode())
+
+
+def digests(folder: Path) -> dict[str, str]:
+    """The digest of each file under the folder, by its relative path."""
+    files = [Path(root, name) for root, _, names in os.walk(folder, followlinks=True) for name in names]
+    files = [file for file in files if file.is_file() and file.name != SYNC_RECORD]
+    return {file.relative_to(folder).as_posix(): file_digest(file) for file in files}
+
+
+def finished_trials(out: Path) -> set[str]:
+    """A key for each finished trial, which copies of a folder share and other runs do not."""
+    trials = study.trials if (study := _study_in(out)) else []
+    return {
+        key_of(t.id, t.arm, t.seed, t.started, t.ended) for t in trials if t.status in ("complete", "pruned")
+    }
+
+
+def download(head: Connection, remote: RemoteFolder, out: Path) -> Path:
+    """Fetch the results and return where they are: in `out`, or beside it if they would replace something."""
     incoming = out.with_name(f".{out.name}.incoming")
     out.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(out.with_name(f".{out.name}.incoming.lock")):
-        head.fetch(place / OUT, incoming, like=out)
-        point_home(incoming, place)
-        return settle(incoming, out)
+        head.fetch(remote / OUT, incoming, like=out)
+        use_local_paths(incoming, remote)
+        return merge(incoming, out)
 
 
-def local_path(path: str, place: Place) -> str:
-    return path.rpartition(f"/{place / INPUTS}/{FILES}")[2]
-
-
-def point_home(folder: Path, place: Place) -> None:
+def use_local_paths(folder: Path, remote: RemoteFolder) -> None:
     """Name the user's own files in place of the head's copies, so that `report` and `sweep` work here."""
+
+    def local(path: str) -> str:
+        return path.rpartition(f"/{remote / INPUTS}/{FILES}")[2]
+
+    if not (study := _study_in(folder)):
+        return
+    settings = with_paths(study.settings, lambda _, path: local(path))
     with open_ledger(folder) as ledger:
-        if not ledger.current_arms():
-            return
-        study = ledger.read()
-        settings = with_paths(study.settings, lambda _, path: local_path(path, place))
         images = ledger.images(study.data.fingerprint)
-        images = replace(images, files=[local_path(file, place) for file in images.files])
+        images = replace(images, files=list(map(local, images.files)))
         ledger.describe(settings, study.environment, study.data, images, study.arms)
-    write_durably(folder / "study.yaml", as_yaml(settings).encode())
+    write_durably(folder / STUDY, as_yaml(settings).encode())
 
 
-def settle(incoming: Path, out: Path) -> Path:
-    fetched = finished_trials(incoming)
-    if fetched < finished_trials(out):  # The study has gone on here since.
-        remove(incoming)
-        return out
+def merge(incoming: Path, out: Path) -> Path:
+    """Move the fetched results into the first of `out`, `out-cluster`, `out-cluster2`... that loses nothing by it."""
     beside = (out.with_name(f"{out.name}-cluster{n if n > 1 else ''}") for n in itertools.count(1))
-    for folder in itertools.chain([out], beside):
-        if _take_over(folder, incoming, fetched):
-            break
+    folder = next(folder for folder in itertools.chain([out], beside) if _merged(incoming, folder))
     remove(incoming)
     return folder
 
 
-def _take_over(folder: Path, incoming: Path, fetched: set[str]) -> bool:
-    if not folder.exists():
-        incoming.rename(folder)
-        return True
+def _merged(incoming: Path, folder: Path) -> bool:
     try:
         with claimed(folder, source=Path()):
-            if not finished_trials(folder) <= fetched:
+            fetched, study = _study_in(incoming), _study_in(folder)
+            if study and (not fetched or study.id != fetched.id):
                 return False
-            for name in FOLDERS:
-                if (incoming / name).is_dir():
-                    keep_users_files(folder / name, incoming / name)
-            # The ledger goes last, so that it never tells of a model that is not there. The user's files stay.
-            for entry in sorted(incoming.iterdir(), key=lambda entry: entry.name == FILE):
-                if entry.is_dir():
-                    remove(folder / entry.name)
-                entry.replace(folder / entry.name)
+            here, there = finished_trials(folder), finished_trials(incoming)
+            return there < here or (here <= there and _update(folder, incoming, study))
     except UserError:  # It is in use, or not a study's.
         return False
+
+
+def _update(folder: Path, incoming: Path, study: StudyRecord | None) -> bool:
+    """Apply the head's changes, unless one of them meets a change that was made here."""
+    record, here, there = SyncRecord.read(folder), digests(folder), digests(incoming)
+    changed = {name for name in there if there[name] != here.get(name)}
+    # A file that only this side has changed stays as it is.
+    changed -= {name for name in here if there.get(name) == record.digests.get(name)} | {FILE, STUDY}
+    untouched = {name for name in here if here[name] == record.digests.get(name)}
+    if any(_is_taken(folder / name) for name in changed - untouched):
+        return False
+    if STUDY in there and (STUDY not in here or (study and _is_as_written(folder / STUDY, study))):
+        changed.add(STUDY)
+    for name in untouched.intersection(record.downloaded).difference(there):
+        (folder / name).unlink()
+    # The ledger goes last, so that it never tells of a model that is not there.
+    for name in [*changed, FILE]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (incoming / name).replace(folder / name)
+    downloaded = [name for name in there if name not in here or name in record.downloaded]
+    SyncRecord(record.origin, there, downloaded).write(folder)
     return True
+
+
+def _is_taken(path: Path) -> bool:
+    return os.path.lexists(path) or (not path.parent.is_dir() and _is_taken(path.parent))
+
+
+def _is_as_written(file: Path, study: StudyRecord) -> bool:
+    return not file.is_symlink() and file.read_bytes() == as_yaml(study.settings).encode()
+
+
+def _study_in(folder: Path) -> StudyRecord | None:
+    """The folder's study, once a sweep has described one."""
+    if not (folder / FILE).exists():
+        return None
+    with open_ledger(folder) as ledger:
+        return ledger.read() if ledger.current_arms() else None

@@ -16,17 +16,17 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 
 from orchestrator.errors import UserError
 from orchestrator.files import write_durably
-from orchestrator.launch.lineage import finished_trials
+from orchestrator.launch.download import finished_trials
 from orchestrator.launch.remote_paths import (
     INPUTS,
+    JOB_FILE,
     MARK,
     OUT,
     PROGRESS,
     STARTED,
     STUDIES,
     STUDY,
-    TICKET,
-    Place,
+    RemoteFolder,
 )
 
 JOB_SERVER = "http://127.0.0.1:8265"
@@ -34,35 +34,38 @@ POLL_SECONDS = 1
 
 
 def state(key: str) -> Iterator[dict[str, Any]]:
+    """Reply with the fields of `steps.State`."""
     try:
-        jobs, stamp = _client().list_jobs(), _home(STARTED).read_text().strip()
+        jobs, setup_key = _client().list_jobs(), _home(STARTED).read_text().strip()
     except OSError:  # Ray is not running, or launch did not start it.
-        jobs, stamp = [], None
+        jobs, setup_key = [], None
     running = {
         job.submission_id or job.job_id: job.entrypoint for job in jobs if not job.status.is_terminal()
     }
-    tickets = {file.parent.name: json.loads(file.read_text()) for file in _home(STUDIES).glob(f"*/{TICKET}")}
-    titles = {ticket["job"]: ticket["title"] for ticket in tickets.values()}
-    own, out = tickets.get(key, {}), _home(Place(key) / OUT)
+    submitted = {
+        file.parent.name: json.loads(file.read_text()) for file in _home(STUDIES).glob(f"*/{JOB_FILE}")
+    }
+    titles = {record["job"]: record["title"] for record in submitted.values()}
+    own, out = submitted.get(key, {}), _home(RemoteFolder(key) / OUT)
     yield {
-        "stamp": stamp,
+        "setup_key": setup_key,
         "out": str(out),
         "finished": sorted(finished_trials(out)),
-        "parcel": own.get("parcel") if any(job.submission_id == own.get("job", "") for job in jobs) else None,
+        "upload": own.get("upload") if any(job.submission_id == own.get("job", "") for job in jobs) else None,
         "job": own.get("job", ""),
         "running": own.get("job") in running,
         "others_running": [titles.get(job, what) for job, what in running.items() if job != own.get("job")],
     }
 
 
-def submit(key: str, parcel: str, title: str) -> Iterator[str]:
-    place, job = Place(key), f"{key}-{uuid.uuid4().hex[:8]}"
+def submit(key: str, upload: str, title: str) -> Iterator[str]:
+    remote, job = RemoteFolder(key), f"{key}-{uuid.uuid4().hex[:8]}"
     sweep = [sys.executable, "-P", "-m", "orchestrator", "sweep", STUDY, "--address", "auto"]
-    command = shlex.join([*sweep, "--out", str(_home(place / OUT))])
-    inputs, progress = (shlex.quote(str(_home(place / name))) for name in (INPUTS, PROGRESS))
-    _home(place / PROGRESS).write_bytes(b"")
-    ticket = {"key": key, "job": job, "parcel": parcel, "title": title}
-    write_durably(_home(place / TICKET), json.dumps(ticket).encode(), b"\n")
+    command = shlex.join([*sweep, "--out", str(_home(remote / OUT))])
+    inputs, progress = (shlex.quote(str(_home(remote / name))) for name in (INPUTS, PROGRESS))
+    _home(remote / PROGRESS).write_bytes(b"")
+    record = {"key": key, "job": job, "upload": upload, "title": title}
+    write_durably(_home(remote / JOB_FILE), json.dumps(record).encode(), b"\n")
     _client().submit_job(entrypoint=f"cd {inputs} && exec {command} >> {progress} 2>&1", submission_id=job)
     yield job
 
@@ -70,7 +73,7 @@ def submit(key: str, parcel: str, title: str) -> Iterator[str]:
 def follow(key: str, job: str, seen: int) -> Iterator[dict[str, Any]]:
     """The sweep's lines after the first `seen` bytes, then how it ended. Empty replies find out a lost listener."""
     client = _client()
-    with _home(Place(key) / PROGRESS).open("rb") as progress:
+    with _home(RemoteFolder(key) / PROGRESS).open("rb") as progress:
         while True:
             details = client.get_job_info(job)
             ended = details.status.is_terminal()

@@ -1,4 +1,4 @@
-"""Ray's cluster launcher: machines up, the head's address, machines down."""
+"""Starting and stopping a cluster's machines with Ray's launcher, under an SSH key that is the cluster's own."""
 
 import copy
 import importlib.util
@@ -19,20 +19,21 @@ from ray.autoscaler._private.providers import _get_node_provider
 
 from orchestrator.errors import UserError
 from orchestrator.files import remove, write_durably
+from orchestrator.hashing import key_of
 from orchestrator.launch.cluster_file import ClusterFile
-from orchestrator.launch.connection import Connection, ssh_command
-from orchestrator.launch.package import Package
-from orchestrator.launch.provisioning import launcher_config
-from orchestrator.launch.remote_paths import VENV
+from orchestrator.launch.provisioning import Package, launcher_config
+from orchestrator.launch.remote_paths import KNOWN_HOSTS, VENV
+from orchestrator.launch.ssh import Connection, Unreachable, known_hosts_option
 
 CLOUD_MODULES = {"aws": "boto3", "gcp": "googleapiclient"}
 KEY_ON_HEAD = "ray_bootstrap_key.pem"
+AUTHORIZED_KEYS = ".ssh/authorized_keys"
 LOG_LINES_SHOWN = 20
 
 
 def missing_tools(cluster: ClusterFile) -> list[str]:
     """What to install on this machine first."""
-    missing = [tool for tool in ("ssh", "rsync") if not shutil.which(tool)]
+    missing = [tool for tool in ("ssh", "ssh-keygen", "rsync") if not shutil.which(tool)]
     kind = cluster.provider["type"]
     if kind in CLOUD_MODULES and not importlib.util.find_spec(CLOUD_MODULES[kind]):
         missing.append(f"the package's '{kind}' extra (pip install '.[{kind}]')")
@@ -42,17 +43,20 @@ def missing_tools(cluster: ClusterFile) -> list[str]:
 class Launcher:
     def __init__(self, cluster: ClusterFile, package: Package) -> None:
         self.cluster, self.package = cluster, package
-        self.folder = platformdirs.user_state_path("orchestrate") / "clusters" / cluster.name
+        where = key_of([cluster.provider.get(key) for key in ("type", "region", "project_id")])[:8]
+        self.folder = platformdirs.user_state_path("orchestrate") / "clusters" / f"{cluster.name}-{where}"
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.log = self.folder / "launcher.log"
+        self.log, self.key = self.folder / "launcher.log", self.folder / "key"
+        self.key_comment = f"orchestrate-cluster-{cluster.name}"
+        # A cloud hands addresses on, so what the user knows of one says nothing about a rented machine.
+        self.known_hosts = [self.folder / "known_hosts", *[Path.home() / ".ssh/known_hosts"] * cluster.is_own]
 
     def head(self) -> Connection | None:
-        """None if no head is rented. The user's own is not looked up, since Ray forgets it at a reboot."""
+        """The head, or None if none is rented. The user's own is not looked up, since Ray forgets it at a reboot."""
         provider = self.cluster.provider
         if self.cluster.is_own:
-            return Connection(
-                provider.get("external_head_ip") or provider["head_ip"], self.cluster.config["auth"]
-            )
+            address = provider.get("external_head_ip") or provider["head_ip"]
+            return Connection(address, self.cluster.config["auth"], self.known_hosts)
         try:
             with self.log.open("a") as log, redirect_stdout(log):
                 return self._rented_head()
@@ -63,65 +67,122 @@ class Launcher:
             ) from None
 
     def _rented_head(self) -> Connection | None:
-        config = sdk.bootstrap_config(copy.deepcopy(self.cluster.config), no_config_cache=True)
+        config = sdk.bootstrap_config(self.with_own_key(self.cluster.config), no_config_cache=True)
         # The SDK's own look-up passes over a head whose last set-up failed, though it may hold results.
         cloud = _get_node_provider(config["provider"], config["cluster_name"], use_cache=False)
         heads = cloud.non_terminated_nodes({tags.TAG_RAY_NODE_KIND: tags.NODE_KIND_HEAD})
         address = cloud.internal_ip if config["provider"].get("use_internal_ips") else cloud.external_ip
-        return Connection(address(heads[0]), config["auth"]) if heads else None
+        return Connection(address(heads[0]), config["auth"], self.known_hosts) if heads else None
+
+    def with_own_key(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A copy of the config that logs in with the cluster's key, since Ray copies that key to the head."""
+        config, public_key = copy.deepcopy(config), self._public_key()
+        config["auth"]["ssh_private_key"] = str(self.key)
+        for node_type in config.get("available_node_types", {}).values():
+            machine = node_type["node_config"]
+            if self.cluster.provider["type"] == "aws":
+                machine["UserData"] = f"#cloud-config\nssh_authorized_keys: {json.dumps([public_key])}\n"
+            else:
+                items = {item["key"]: item["value"] for item in machine.get("metadata", {}).get("items", [])}
+                items["ssh-keys"] = (
+                    f"{config['auth']['ssh_user']}:{public_key}\n{items.get('ssh-keys', '')}".strip()
+                )
+                machine["metadata"] = {
+                    "items": [{"key": key, "value": value} for key, value in items.items()]
+                }
+        return config
+
+    def authorize(self, head: Connection) -> list[Unreachable]:
+        """Let the cluster's key into the user's own machines. Returns the errors of workers that did not answer."""
+        line = shlex.quote(f"restrict,pty {self._public_key()}")
+        script = (
+            f"umask 077; mkdir -p .ssh .orchestrate; grep -qsxF {line} {AUTHORIZED_KEYS} || "
+            f'{{ test -z "$(tail -c 1 {AUTHORIZED_KEYS})" || echo; echo {line}; }} >> {AUTHORIZED_KEYS}'
+        )
+        head.run(script)
+        failures, host_keys = [], ""
+        for ip in self.cluster.provider["worker_ips"]:
+            try:
+                head.onward(ip).run(script)
+            except Unreachable as error:
+                failures.append(error)
+            for file in self.known_hosts:
+                host_keys += subprocess.run(
+                    ["ssh-keygen", "-F", ip, "-f", file], capture_output=True, text=True
+                ).stdout
+        head.run(f"printf %s {shlex.quote(host_keys)} > {KNOWN_HOSTS}")
+        return failures
 
     def up(self) -> None:
         """Start or restart Ray on every machine, with this package."""
-        remove(self.folder / "package")
-        self.package.write(self.folder / "package")
+        if not self.cluster.is_own:  # Ray may rent a new head, at the address of an earlier one.
+            remove(self.known_hosts[0])
         self._ray("up", "--no-config-cache")
 
     def down(self, head: Connection | None) -> list[str]:
-        """Returns those of the user's own workers that could not be reached."""
-        # The head goes first, or its autoscaler would bring the workers back.
-        stop = f"test ! -x {VENV}/bin/ray || {VENV}/bin/ray stop --force"
+        """Stop the cluster and revoke its key. Returns those of the user's own workers that could not be reached."""
+        script = f"test ! -x {VENV}/bin/ray || {VENV}/bin/ray stop --force; rm -f {KEY_ON_HEAD}"
+        revoke = shlex.quote(f"/ {self.key_comment.replace('.', '[.]')}$/d")
+        if self.cluster.is_own:
+            script += f"; test ! -e {AUTHORIZED_KEYS} || sed -i --follow-symlinks {revoke} {AUTHORIZED_KEYS}"
         unreached = []
-        if head:
-            head.run(stop, check=False)
-        if head and self.cluster.is_own:
-            # Ray's launcher leaves these running. They may be reachable from the head only.
-            auth = {"ssh_user": head.auth["ssh_user"]}
-            auth |= {"ssh_private_key": KEY_ON_HEAD} if "ssh_private_key" in head.auth else {}
+        if head:  # It goes first, or its autoscaler would bring the workers back.
+            head.run(script)
+        if head and self.cluster.is_own:  # Ray's launcher leaves these running.
             for ip in self.cluster.provider["worker_ips"]:
-                if head.run(shlex.join([*ssh_command(auth), ip, stop]), check=False).returncode:
+                try:
+                    head.onward(ip).run(script)
+                except UserError:
                     unreached.append(ip)
-            head.run(f"rm -f {KEY_ON_HEAD}")
         self._ray("down")
+        # Rented machines that are only stopped know no other key when they start again.
+        if self.cluster.is_own or not self.cluster.provider.get("cache_stopped_nodes", True):
+            remove(self.key)
         return unreached
 
+    def _public_key(self) -> str:
+        if not self.key.exists():
+            keygen = [
+                "ssh-keygen",
+                "-q",
+                "-t",
+                "ed25519",
+                "-N",
+                "",
+                "-C",
+                self.key_comment,
+                "-f",
+                str(self.key),
+            ]
+            subprocess.run(keygen, check=True, stdin=subprocess.DEVNULL)
+        return self.key.with_suffix(".pub").read_text().strip()
+
     def _ray(self, action: str, *options: str) -> None:
-        config = launcher_config(self.cluster, self.package, self.folder / "package")
+        remove(package := self.folder / "package")
+        self.package.write(package)
+        config = self.with_own_key(launcher_config(self.cluster, self.package, package))
         file = self.folder / "cluster.yaml"
-        # Only Ray's first autoscaler knows that a machine of the user's own is the head.
-        autoscaler = {"RAY_UP_enable_autoscaler_v2": "0"} if self.cluster.is_own else {}
-        write_durably(file, json.dumps(_with_plain_key(config), ensure_ascii=False, indent=2).encode())
+        write_durably(file, json.dumps(config, ensure_ascii=False, indent=2).encode())
+        environment = os.environ | {
+            "PATH": f"{package / 'bin'}:{os.environ['PATH']}",
+            "ORCHESTRATE_KNOWN_HOSTS": known_hosts_option(self.known_hosts),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "PYTHONUNBUFFERED": "1",
+        }
+        if (
+            self.cluster.is_own
+        ):  # Only Ray's first autoscaler knows that a machine of the user's own is the head.
+            environment["RAY_UP_enable_autoscaler_v2"] = "0"
         with self.log.open("w") as log:
             status = subprocess.call(
                 [sys.executable, "-m", "ray.scripts.scripts", action, "--yes", *options, file],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | autoscaler | {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"},
+                env=environment,
             )
         if status:
             raise UserError(f"`ray {action}` failed. The end of {self.log}:\n{_ending(self.log)}")
-
-
-def _with_plain_key(config: dict[str, Any]) -> dict[str, Any]:
-    """Ray hands the key's path to rsync in a way that quotes break, so such a key is used through a copy."""
-    key = config["auth"].get("ssh_private_key", "")
-    if re.search("['\"]", key):
-        plain = f"~/.ssh/launch-{config['cluster_name']}.key"
-        (file := Path(plain).expanduser()).parent.mkdir(mode=0o700, exist_ok=True)
-        file.touch(mode=0o600)
-        file.write_bytes(Path(key).read_bytes())
-        config["auth"]["ssh_private_key"] = plain
-    return config
 
 
 def _ending(log: Path) -> str:

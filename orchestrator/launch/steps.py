@@ -12,14 +12,12 @@ from typing import Any
 from orchestrator.driver.folder import claimed
 from orchestrator.errors import UserError
 from orchestrator.launch.cluster_file import read_cluster_file
-from orchestrator.launch.connection import Connection, Unreachable
-from orchestrator.launch.download import bring_back
+from orchestrator.launch.download import SyncRecord, digests, download, finished_trials
 from orchestrator.launch.launcher import Launcher, missing_tools
-from orchestrator.launch.lineage import finished_trials
-from orchestrator.launch.package import this_package
-from orchestrator.launch.provisioning import stamp
-from orchestrator.launch.remote_paths import FILES, INPUTS, OUT, TICKET, Place
-from orchestrator.launch.upload import Parcel, pack
+from orchestrator.launch.provisioning import PYTHON, setup_key, this_package
+from orchestrator.launch.remote_paths import FILES, INPUTS, JOB_FILE, OUT, RemoteFolder
+from orchestrator.launch.ssh import Connection, Unreachable
+from orchestrator.launch.upload import Upload, prepare_upload
 from orchestrator.ledger.store import FILE
 from orchestrator.study.reader import open_study, read_study
 from orchestrator.terminal import counted, say
@@ -31,11 +29,11 @@ RECONNECTIONS, RECONNECT_SECONDS = 40, 15
 class State:
     """What `head.state` replies. The defaults describe a machine that is not set up."""
 
-    stamp: str | None = None
+    setup_key: str | None = None
     out: str = ""
     finished: list[str] = field(default_factory=list)
-    parcel: str | None = None
-    """Of a job that Ray knows, and whose results are not yet back."""
+    upload: str | None = None
+    """The upload's key, if Ray knows the job and its results are not yet back."""
     job: str = ""
     running: bool = False
     others_running: list[str] = field(default_factory=list)
@@ -50,14 +48,14 @@ class Launch:
         # Only the name is needed to stop a study, which must work even once its file has a mistake.
         self.name = str(self.written.content.get("name", self.written.name))
         self.out = Path(out or Path("runs") / self.name).expanduser().resolve()
-        self.place = Place.of(self.name, self.out)
+        self.remote = RemoteFolder.of(self.name, self.out, SyncRecord.read(self.out).origin)
         self.package = this_package(self.cluster.provider["type"])
         self.head: Connection | None = None
         self.machines_running = False
 
-    def rehearse(self, stop: bool, down: bool) -> None:
+    def dry_run(self, stop: bool, down: bool) -> None:
         say(f"Cluster  {self.cluster}", style="bold")
-        steps = ["Stop the study, if it is running"] if stop else self._rehearse_start()
+        steps = ["Stop the study, if it is running"] if stop else self._planned_start()
         steps.append(f"Bring the output folder back to {self.out}")
         steps.append("Tear the cluster down" if down else "Leave the machines running (--down stops them)")
         for number, step in enumerate(steps, 1):
@@ -65,59 +63,67 @@ class Launch:
         if missing := missing_tools(self.cluster):
             say(f"First install {' and '.join(missing)} on this machine.", style="yellow")
 
-    def _rehearse_start(self) -> list[str]:
+    def _planned_start(self) -> list[str]:
         study = read_study(self.written)
-        parcel = pack(study, self.written)
-        trials = sum(arm.trials + study.repeats for arm in parcel.arms)
-        say(f"Study    {self.name}: {counted(len(parcel.arms), 'arm')}, {counted(trials, 'trial')}")
+        upload = prepare_upload(study, self.written)
+        trials = sum(arm.trials + study.repeats for arm in upload.arms)
+        say(f"Study    {self.name}: {counted(len(upload.arms), 'arm')}, {counted(trials, 'trial')}")
         return [
             "Bring the cluster up with `ray up`, unless it is up already",
-            f"Install orchestrate {self.package.version} on each machine, with {' '.join(self.package.requirements)}",
-            f"Send {_contents(parcel)} to ~/{self.place / INPUTS} on the head",
+            f"Install orchestrate {self.package.distribution.version} on each machine, with Python {PYTHON} "
+            f"and {' '.join(self.package.requirements)}",
+            f"Send {_contents(upload)} to ~/{self.remote / INPUTS} on the head",
             "Run the sweep there as a Ray job, or reattach to it, and show its progress",
         ]
 
     def run(self, stop: bool, down: bool) -> int:
-        """Returns the sweep's exit status."""
+        """Run or stop the study, fetch its results, and return the sweep's exit status."""
         if missing := missing_tools(self.cluster):
             raise UserError(f"Install {' and '.join(missing)} on this machine first.")
-        parcel = None if stop else self._checked_parcel()
+        upload = None if stop else self._checked_upload()
         launcher = Launcher(self.cluster, self.package)
         self.head = launcher.head()
         self.machines_running = bool(self.head) and not self.cluster.is_own
         state = self._state()
-        self.machines_running |= bool(state.stamp)
-        if parcel:
-            status = self._follow(self._start(launcher, parcel, state))
+        self.machines_running |= bool(state.setup_key)
+        if upload:
+            status = self._follow(self._start(launcher, upload, state))
         else:
             status = 0
             self._stop(state)
-        self._collect()
+        self._download()
         if down:
             self._down(launcher)
         return status
 
-    def _checked_parcel(self) -> Parcel:
+    def _checked_upload(self) -> Upload:
         study = read_study(self.written)
-        parcel = pack(study, self.written)
+        upload = prepare_upload(study, self.written)
         with claimed(self.out, Path(study.data.source)):
-            return parcel
+            SyncRecord.read(self.out).write(self.out)
+            return upload
 
-    def _start(self, launcher: Launcher, parcel: Parcel, state: State) -> State:
-        if state.running or state.parcel == parcel.key:
+    def _start(self, launcher: Launcher, upload: Upload, state: State) -> State:
+        if self.head and self.cluster.is_own:
+            for failure in launcher.authorize(self.head):
+                say(f"{failure}\nThat worker is left out until the next launch.", style="yellow")
+        if state.running or state.upload == upload.key:
             say(f"Reattaching to '{self.name}' on {self.cluster.name}.")
-            if state.parcel != parcel.key:
+            if state.upload != upload.key:
                 say(
                     "It runs as it was before your latest changes. "
                     "To apply them, launch again once it ends, or end it now with --stop.",
                     style="yellow",
                 )
             return state
-        if state.stamp != stamp(self.cluster, self.package):
+        if state.setup_key != setup_key(self.cluster, self.package):
             state = self._up(launcher)
-        self._send(parcel, state)
+        self._send(upload, state)
         job = self._ask(
-            "submit", key=self.place.key, parcel=parcel.key, title=f"'{self.name}' (output folder {self.out})"
+            "submit",
+            key=self.remote.key,
+            upload=upload.key,
+            title=f"'{self.name}' (output folder {self.out})",
         )
         say("The study runs on the cluster. Ctrl-C leaves it running, and the same command reattaches.")
         if os.environ.get("MLFLOW_TRACKING_URI"):
@@ -126,23 +132,23 @@ class Launch:
 
     def _up(self, launcher: Launcher) -> State:
         # Ray replaces a rented head whose settings have changed, and its disk goes with it.
-        if self.head and self.place.key in self.head.unfetched():
-            self._collect()
+        if self.head and self.remote.key in self.head.unfetched():
+            self._download()
         # Own machines keep their disks, so only a running study is in the way there.
         refusal = "The cluster needs a restart with this package and cluster file, which must wait"
-        self._spare_others(refusal, disks_go=not self.cluster.is_own)
+        self._refuse_if_others(refusal, disks_go=not self.cluster.is_own)
         say(f"Bringing up {self.cluster}. A first installation takes minutes; see {launcher.log} ...")
         self.machines_running = True
         launcher.up()
         self.head = launcher.head()
-        if not (state := self._state()).stamp:
+        if not (state := self._state()).setup_key:
             raise UserError(
                 "Ray's job server does not answer on the head's port 8265. Compare head_start_ray_commands "
                 f"in {self.cluster.file} with those in cluster/ssh.yaml, and see {launcher.log}."
             )
         return state
 
-    def _send(self, parcel: Parcel, state: State) -> None:
+    def _send(self, upload: Upload, state: State) -> None:
         assert self.head
         with claimed(self.out, Path()):
             here, there = finished_trials(self.out), set(state.finished)
@@ -152,13 +158,16 @@ class Launch:
                     "Rename the folder and give the new name as --out to go on from it, "
                     "or move it away to go on from the cluster's."
                 )
-            if here - there:
-                say(f"Sending the {counted(len(here), 'finished trial')} in {self.out} ...")
-                self.head.send(self.out, self.place / OUT)
-        say(f"Sending {_contents(parcel)} ...")
+            # Also when both hold the same trials, since a report written here has changed files.
+            if here - there or (here == there and not state.job):
+                say(f"Sending {self.out}, with {counted(len(here), 'finished trial')} ...")
+                record = replace(SyncRecord.read(self.out), digests=digests(self.out))
+                self.head.send(self.out, self.remote / OUT)
+                record.write(self.out)
+        say(f"Sending {_contents(upload)} ...")
         with tempfile.TemporaryDirectory() as folder:
-            parcel.lay_out(Path(folder))
-            self.head.send(Path(folder), self.place / INPUTS)
+            upload.lay_out(Path(folder))
+            self.head.send(Path(folder), self.remote / INPUTS)
 
     def _follow(self, state: State) -> int:
         assert self.head
@@ -166,7 +175,7 @@ class Launch:
         seen = failures = 0
         while True:
             try:
-                for reply in self.head.ask("follow", key=self.place.key, job=state.job, seen=seen):
+                for reply in self.head.ask("follow", key=self.remote.key, job=state.job, seen=seen):
                     seen, failures = reply["seen"], 0
                     for line in reply["text"].splitlines():
                         say(line.replace(copies, "").replace(state.out, shlex.quote(str(self.out))))
@@ -191,17 +200,19 @@ class Launch:
             while self._state().running:
                 time.sleep(1)
 
-    def _collect(self) -> None:
-        if self.head and self.head.has(f"{self.place / OUT}/{FILE}"):
-            folder = bring_back(self.head, self.place, self.out)
-            beside = "" if folder == self.out else f", since {self.out} holds other results or is in use"
+    def _download(self) -> None:
+        if self.head and self.head.has(f"{self.remote / OUT}/{FILE}"):
+            folder = download(self.head, self.remote, self.out)
+            beside = (
+                "" if folder == self.out else f", since {self.out} is in use or holds something in their way"
+            )
             say(f"The results are in {folder}{beside}.")
         else:
             say(f"The cluster holds no results of '{self.name}'.")
         if self.head:
-            self.head.run(f"rm -f {self.place / TICKET}")
+            self.head.run(f"rm -f {self.remote / JOB_FILE}")
 
-    def _spare_others(self, refusal: str, disks_go: bool = True) -> None:
+    def _refuse_if_others(self, refusal: str, disks_go: bool = True) -> None:
         unfetched = self.head.unfetched() if self.head and disks_go else {}
         if others := dict.fromkeys([*self._state().others_running, *unfetched.values()]):
             raise UserError(
@@ -210,18 +221,19 @@ class Launch:
             )
 
     def _down(self, launcher: Launcher) -> None:
-        self._spare_others("The cluster stays up")
+        self._refuse_if_others("The cluster stays up")
         say("Tearing the cluster down ...")
         unreached = launcher.down(self.head)
         self.machines_running = False
         if unreached:
             say(
-                f"The head could not reach {', '.join(unreached)}. Ray ends there by itself, without its head."
+                f"The head could not reach {', '.join(unreached)}. Ray ends there by itself, "
+                "and the cluster's key that is still listed there has been destroyed."
             )
         say("The cluster is down.")
 
     def _state(self) -> State:
-        reply = self._ask("state", key=self.place.key) or {}
+        reply = self._ask("state", key=self.remote.key) or {}
         return State(**{name: reply[name] for name in State.__dataclass_fields__ if name in reply})
 
     def _ask(self, action: str, **arguments: Any) -> Any:
@@ -229,6 +241,6 @@ class Launch:
         return replies[0] if replies else None
 
 
-def _contents(parcel: Parcel) -> str:
-    files = f" and {counted(len(parcel.files), 'file')} ({parcel.size / 1e6:,.1f} MB)"
-    return "the study" + (files if parcel.files else "")
+def _contents(upload: Upload) -> str:
+    files = f" and {counted(len(upload.files), 'file')} ({upload.size / 1e6:,.1f} MB)"
+    return "the study" + (files if upload.files else "")

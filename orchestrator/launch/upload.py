@@ -1,10 +1,8 @@
 """A checked study and the local files that it needs, laid out for the head."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from orchestrator.data.catalogue import count_images
 from orchestrator.data.sources import plantvillage
@@ -13,7 +11,7 @@ from orchestrator.data.sources.listing import NO_ROW
 from orchestrator.data.sources.reader import list_source
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
-from orchestrator.launch.remote_paths import FILES, STUDY
+from orchestrator.launch.remote_paths import FILES, STUDY, with_paths
 from orchestrator.study.arms import Arm, expand
 from orchestrator.study.document import Document
 from orchestrator.study.schema import Study
@@ -21,11 +19,9 @@ from orchestrator.study.source import NAMED_SETS, DataSpec
 from orchestrator.study.writer import as_mapping, as_yaml
 from orchestrator.training.model_spec import checked_arms
 
-PATH_KEYS = ("source", "images", "weights", "preprocess")
-
 
 @dataclass(frozen=True)
-class Parcel:
+class Upload:
     study_file: str
     arms: list[Arm]
     files: dict[str, Path]
@@ -35,15 +31,15 @@ class Parcel:
     """Differs once the study or one of its files is edited."""
 
     def lay_out(self, folder: Path) -> None:
-        """As links, which take no room. The transfer follows them."""
+        """Put the study and links to its files in `folder`. The transfer follows the links."""
         (folder / STUDY).write_text(self.study_file, encoding="utf-8")
         for name, file in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(file)
 
 
-def pack(study: Study, written: Document) -> Parcel:
-    """Mistakes in the study end here, before any machine is paid for."""
+def prepare_upload(study: Study, written: Document) -> Upload:
+    """Check the study and list its files, so that a mistake ends the launch before any machine is paid for."""
     expand(study, written)
     *_, has_parts = count_images(study.data)
     default_split, arms = checked_arms(study, written, has_parts)
@@ -59,20 +55,11 @@ def pack(study: Study, written: Document) -> Parcel:
     files = {FILES + place: file for place, file in sorted(files.items())}
     stats = {name: file.stat() for name, file in files.items()}
     key = key_of(text, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
-    return Parcel(text, [arm for arm, _ in arms], files, sum(stat.st_size for stat in stats.values()), key)
-
-
-def with_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    """A study's mapping, with `change(key, path)` for each of its absolute paths."""
-    if isinstance(value, dict):
-        return {name: with_paths(item, change, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [with_paths(item, change, key) for item in value]
-    return change(key, value) if key in PATH_KEYS and str(value).startswith("/") else value
+    return Upload(text, [arm for arm, _ in arms], files, sum(stat.st_size for stat in stats.values()), key)
 
 
 def _data_files(spec: DataSpec) -> dict[str, Path]:
-    """By the absolute path under which the head will look for each."""
+    """The data's files, by the absolute path under which the head will look for each."""
     source = Path(spec.source)
     if spec.source in NAMED_SETS:
         return {}

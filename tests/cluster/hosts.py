@@ -118,7 +118,7 @@ class Host:
         self._holder.communicate()
 
 
-class ModelSpec(contextlib.ExitStack):
+class Network(contextlib.ExitStack):
     """A context in which `add` makes hosts. Their disks are folders under `folder`."""
 
     def __init__(self, folder):

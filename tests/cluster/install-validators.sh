@@ -19,7 +19,7 @@ if ((${#missing[@]})); then
     "${as_root[@]}" apt-get install -qq --no-install-recommends --no-upgrade ca-certificates "${missing[@]}"
 fi
 
-.venv/bin/python -m pip install --quiet --constraint constraints.txt 'psycopg[binary]>=3.2,<4' kubernetes-validate
+.venv/bin/python -m pip install --quiet --constraint constraints.txt 'psycopg[binary]' kubernetes-validate
 
 download() {
     curl --fail --silent --show-error --location --connect-timeout 10 --output "$2.part" "$1" && mv "$2.part" "$2"

@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.study.writer import as_yaml
 from tests.cluster.deployment import CHECKOUT, environment_of, services, tool
-from tests.cluster.hosts import HOME, ModelSpec, wait_for
+from tests.cluster.hosts import HOME, Network, wait_for
 from tests.toys import toy_study, write_images
 
 pytestmark = pytest.mark.cluster
@@ -30,7 +30,7 @@ main()
 
 @pytest.fixture
 def host(tmp_path):
-    with ModelSpec(tmp_path / "hosts") as network:
+    with Network(tmp_path / "hosts") as network:
         host = network.add("node")
         (host.disk / "etc/hosts").write_text("127.0.0.1 localhost node head\n")
         host.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"

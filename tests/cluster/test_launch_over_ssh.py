@@ -1,6 +1,8 @@
 """`orchestrate launch` with cluster/ssh.yaml, from a laptop to two hosts that run sshd."""
 
 import csv
+import os
+import platform
 import shlex
 import shutil
 import signal
@@ -13,10 +15,10 @@ import psutil
 import pytest
 from ruamel.yaml import YAML
 
-from orchestrator.launch.lineage import finished_trials
+from orchestrator.launch.download import finished_trials
 from orchestrator.launch.remote_paths import STUDIES, VENV
 from orchestrator.study.writer import as_yaml
-from tests.cluster.hosts import CHECKOUT, HOME, SYSTEM_PATH, ModelSpec, wait_for
+from tests.cluster.hosts import CHECKOUT, HOME, SYSTEM_PATH, Network, wait_for
 from tests.toys import toy_study, write_images
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
@@ -35,23 +37,52 @@ StrictModes no
 def serve(host, public_key):
     """A machine with sshd and the package's dependencies, which it cannot download, but not the package."""
     host.environment = {"HOME": HOME, "PATH": SYSTEM_PATH}
+    (host.home / "bin").mkdir()
+    shutil.copy(shutil.which(os.environ.get("UV", "uv")), host.home / "bin")
     host.run(sys.executable, "-m", "venv", "--without-pip", VENV)
     libraries = Path(sysconfig.get_path("purelib")).resolve()
     inside = libraries.relative_to(Path(sys.prefix).resolve())
     ray_jobs = Path(sys.prefix).resolve() / "tools/ray-jobs" / inside
     assert ray_jobs.is_dir(), "Ray's job server is missing. Run this through `make test-cluster`."
     (host.home / VENV / inside / "dependencies.pth").write_text(f"{libraries}\n{ray_jobs}\n")
+    for info in [*ray_jobs.glob("*.dist-info"), *libraries.glob("*.dist-info")]:  # uv follows no .pth file.
+        if not info.name.startswith("orchestrate-"):
+            (host.home / VENV / inside / info.name).mkdir(exist_ok=True)
+            shutil.copy(info / "METADATA", host.home / VENV / inside / info.name)
     ray = host.home / VENV / "bin/ray"
     ray.write_text(f"#!{HOME}/{VENV}/bin/python\nfrom ray.scripts.scripts import main\nmain()\n")
     ray.chmod(0o755)
-    (host.home / VENV / "pip.conf").write_text("[global]\nno-index = true\n")
-    (host.home / ".bashrc").write_text("")
+    path = f"~/bin:{Path(sys.base_prefix, 'bin')}:$PATH"
+    for name in (".bashrc", ".profile"):
+        (host.home / name).write_text(f"export UV_OFFLINE=1 PATH={path}\n")
     (host.home / ".ssh").mkdir()
     (host.home / ".ssh/authorized_keys").write_text(public_key)
     (host.home / "sshd_config").write_text(SSHD)
-    host.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "host_key")
     host.run("mkdir", "/run/sshd")
+    new_host_key(host)
+
+
+def new_host_key(host):
+    """(Re)start sshd with a key that nobody knows, and return the earlier one."""
+    key = host.home / "host_key"
+    earlier = key.read_bytes() if key.exists() else None
+    key.unlink(missing_ok=True)
+    host.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "host_key")
+    restart_sshd(host)
+    return earlier
+
+
+def restart_sshd(host):
+    (host.home / "host_key.pub").unlink(missing_ok=True)
+    servers = [process for process in host.processes() if process.name() == "sshd"]
+    for server in servers:
+        server.kill()
+    psutil.wait_procs(servers, 10)
     host.run("/usr/sbin/sshd", "-f", f"{HOME}/sshd_config")
+
+
+def authorized(host):
+    return (host.home / ".ssh/authorized_keys").read_text()
 
 
 def write_project(laptop, head, worker, weights):
@@ -81,7 +112,7 @@ def ray_processes(host):
 
 @pytest.fixture
 def machines(tmp_path):
-    with ModelSpec(tmp_path) as network:
+    with Network(tmp_path) as network:
         laptop, head, worker = (network.add(name) for name in ("laptop", "head", "worker"))
         (laptop.home / PROJECT).mkdir()
         laptop.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", f"{PROJECT}/the key")
@@ -118,6 +149,38 @@ def test_launch_detach_reattach_and_tear_down(machines, toy_weights, tmp_path):
             f"{VENV}/bin/python", "-c", "import orchestrator; print(orchestrator.__file__)"
         ).stdout
         assert where.startswith(f"{HOME}/{VENV}/")
+        assert "orchestrate-cluster-" in authorized(host)
+    secret = (project / "the key").read_bytes()
+    for host in (head, worker):
+        files = [
+            file for file in host.disk.rglob("*") if file.is_file() and file.stat().st_size == len(secret)
+        ]
+        assert secret not in [file.read_bytes() for file in files]
+    shutil.copy(head.home / "ray_bootstrap_key.pem", laptop.home / "cluster_key")
+    log_in = [
+        "ssh",
+        "-oStrictHostKeyChecking=no",
+        "-oUserKnownHostsFile=/dev/null",
+        "-oBatchMode=yes",
+        "-icluster_key",
+    ]
+    laptop.run(*log_in, worker.ip, "true")
+    # The head's autoscaler finds an ssh that checks the workers' keys.
+    (monitor,) = [
+        process for process in head.processes() if "/autoscaler/" in " ".join(process.cmdline()[:3])
+    ]
+    as_ray = [
+        "ssh",
+        "-oStrictHostKeyChecking=no",
+        "-oUserKnownHostsFile=/dev/null",
+        "-iray_bootstrap_key.pem",
+    ]
+    head.run(*as_ray, worker.ip, "true", env=monitor.environ())
+    earlier_key = new_host_key(worker)
+    assert "HAS CHANGED" in head.run(*as_ray, worker.ip, "true", env=monitor.environ(), check=False).stdout
+    (worker.home / "host_key").write_bytes(earlier_key)
+    restart_sshd(worker)
+
     listeners = head.run("ss", "--listening", "--tcp", "--numeric", "--no-header").stdout
     addresses = [line.split()[3] for line in listeners.splitlines()]
     assert [address for address in addresses if address.endswith(":8265")] == ["127.0.0.1:8265"]
@@ -126,10 +189,12 @@ def test_launch_detach_reattach_and_tear_down(machines, toy_weights, tmp_path):
 
     # A head that has lost its copy, as a newly rented one has, goes on from the laptop's.
     shutil.rmtree(head.home / STUDIES)
-    (out / "notes.txt").write_text("mine")
+    (out / "model/notes.txt").write_text("mine")
+    (out / "study.yaml").write_text(commented := "# Mine\n" + (out / "study.yaml").read_text())
     said = laptop.run(*launch, "--set", "repeats=3", timeout=400).stdout
     assert "2 trials are already done" in said and raylet.is_running()
-    assert earlier < finished_trials(out) and (out / "notes.txt").read_text() == "mine"
+    assert earlier < finished_trials(out) and (out / "model/notes.txt").read_text() == "mine"
+    assert (out / "study.yaml").read_text() == commented
     last_line = said.splitlines()[-1]
 
     with printed.open("w") as output:
@@ -158,6 +223,9 @@ def test_launch_detach_reattach_and_tear_down(machines, toy_weights, tmp_path):
     assert said.splitlines()[-1] == "The cluster is down."
     wait_for(lambda: not ray_processes(head) + ray_processes(worker), "Ray to end", 10)
     assert not (head.home / "ray_bootstrap_key.pem").exists()
+    for host in (head, worker):
+        assert authorized(host) == (project / "the key.pub").read_text()
+        assert "Permission denied" in laptop.run(*log_in, host.ip, "true", check=False).stdout
 
     head.kill()
     with (out / "trials.csv").open() as table:
@@ -171,18 +239,24 @@ def test_launch_detach_reattach_and_tear_down(machines, toy_weights, tmp_path):
     )
 
 
-def test_machines_that_are_off_or_cannot_install_are_explained(machines, toy_weights):
+def test_machines_that_are_off_or_changed_or_cannot_install_are_explained(machines, toy_weights):
     laptop, head, worker = machines
     write_project(laptop, head, worker, toy_weights)
     launch = ["orchestrate", "launch", f"{PROJECT}/ssh.yaml", f"{PROJECT}/study.yaml"]
 
     shutil.rmtree(head.home / VENV)
-    (head.home / ".config/pip").mkdir(parents=True)
-    (head.home / ".config/pip/pip.conf").write_text("[global]\nno-index = true\n")
-    (head.home / ".bashrc").write_text(f"PATH={Path(sys.base_prefix, 'bin')}:$PATH\n")
     failed = laptop.run(*launch, check=False)
-    assert failed.returncode == 2 and "No matching distribution found for ray" in failed.stdout
+    assert failed.returncode == 2 and "not found in the cache" in " ".join(failed.stdout.split()), (
+        failed.stdout
+    )
+    assert head.run(f"{VENV}/bin/python", "--version").stdout == f"Python {platform.python_version()}\n"
     assert "Traceback" not in failed.stdout and failed.stdout.splitlines()[-1].startswith(STILL_RUNNING)
+
+    for host in (worker, head):
+        new_host_key(host)
+        failed = laptop.run(*launch, check=False)
+        assert failed.returncode == 2 and f"The host key of {host.ip} has changed" in failed.stdout
+    laptop.run("bash", "-c", failed.stdout.partition("forget the old key: ")[2].splitlines()[0])
 
     worker.kill()
     said = laptop.run(*launch, "--stop", "--down").stdout

@@ -14,7 +14,7 @@ from PIL import Image
 
 from orchestrator.ledger.store import open_ledger
 from orchestrator.study.writer import as_yaml
-from tests.cluster.hosts import HOME, ModelSpec, wait_for
+from tests.cluster.hosts import HOME, Network, wait_for
 
 pytestmark = pytest.mark.cluster
 
@@ -53,7 +53,7 @@ def write_study(home):
 
 
 def test_a_study_survives_losing_one_worker_and_uses_a_new_one(tmp_path):
-    with ModelSpec(tmp_path) as network:
+    with Network(tmp_path) as network:
         head, first, token = network.add("head"), network.add("first"), secrets.token_hex(32)
         start_ray(head, token, "--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false")
         join = (f"--address={head.ip}:6379", "--num-cpus=1")

@@ -1,5 +1,6 @@
-import copy
+import json
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,8 +15,8 @@ from orchestrator.cli import main
 from orchestrator.errors import UserError
 from orchestrator.launch.cluster_file import read_cluster_file
 from orchestrator.launch.launcher import Launcher
-from orchestrator.launch.package import this_package
-from orchestrator.launch.provisioning import launcher_config
+from orchestrator.launch.provisioning import launcher_config, this_package
+from orchestrator.launch.steps import Launch
 from orchestrator.study.writer import as_yaml
 from tests.toys import toy_study
 
@@ -25,6 +26,7 @@ FILLINGS = {
     "aws": ["us-east-1", "ami-0123456789abcdef0"],
     "gcp": ["a-project", "us-central1", "us-central1-a", "projects/a-project/global/images/family/a-family"],
 }
+needs_keygen = pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="OpenSSH is not installed")
 
 
 @pytest.fixture(autouse=True)
@@ -131,23 +133,55 @@ def test_a_dry_run_prints_the_steps_and_does_nothing(name, tmp_path, toy_images,
     assert not (tmp_path / "out").exists() and not (tmp_path / "state").exists()
 
 
-def test_a_rented_head_is_found_with_the_key_that_ray_made(tmp_path):
-    cluster = read_cluster_file(filled("aws", tmp_path))
-    made = copy.deepcopy(cluster.config) | {"auth": {"ssh_user": "ubuntu", "ssh_private_key": "made.pem"}}
+@needs_keygen
+def test_a_rented_head_is_found_and_logged_into_with_the_clusters_key(tmp_path):
+    launcher = Launcher(read_cluster_file(filled("aws", tmp_path)), this_package("aws"))
     cloud = mock.Mock(
-        **{"non_terminated_nodes.side_effect": [[], ["i-1"]], "external_ip": {"i-1": "head"}.get}
+        **{
+            "non_terminated_nodes.side_effect": [[], ["i-1"], OSError("expired")],
+            "external_ip": {"i-1": "head"}.get,
+        }
     )
     with (
-        mock.patch(
-            "orchestrator.launch.launcher.sdk.bootstrap_config", side_effect=[made, made, OSError("expired")]
-        ),
+        mock.patch("orchestrator.launch.launcher.sdk.bootstrap_config", lambda config, **_: config),
         mock.patch("orchestrator.launch.launcher._get_node_provider", return_value=cloud),
     ):
-        launcher = Launcher(cluster, this_package("aws"))
         assert launcher.head() is None
-        assert vars(launcher.head()) == {"host": "head", "auth": made["auth"]}
+        head = launcher.head()
+        assert (head.host, head.auth["ssh_private_key"]) == ("head", str(launcher.key))
         with pytest.raises(UserError, match=r"Cannot ask aws.*expired"):
             launcher.head()
+
+
+@pytest.mark.parametrize("name", FILLINGS)
+@needs_keygen
+def test_ray_gets_the_clusters_own_key_which_down_destroys(name, tmp_path):
+    launcher = Launcher(read_cluster_file(filled(name, tmp_path)), this_package("local"))
+    with mock.patch("subprocess.call", return_value=0):
+        launcher.up()
+        config = json.loads((launcher.folder / "cluster.yaml").read_text())
+        validate_config(prepare_config(config))
+        assert config["auth"]["ssh_private_key"] == str(launcher.key)
+        assert str(tmp_path / "key") not in str(config)
+        public_key = launcher.key.with_suffix(".pub").read_text().strip()
+        if name != "ssh":
+            assert [public_key in str(kind) for kind in config["available_node_types"].values()] == [True] * 2
+        launcher.down(None)
+    assert not launcher.key.exists()
+
+
+def test_rented_machines_refuse_the_users_own_key(tmp_path):
+    with pytest.raises(UserError, match=r"Remove 'auth\.ssh_private_key'"):
+        read_cluster_file(filled("aws", tmp_path, auth={"ssh_user": "u", "ssh_private_key": "key"}))
+
+
+def test_two_projects_with_one_name_stay_apart_and_a_moved_one_is_found_again(tmp_path):
+    cluster = filled("ssh", tmp_path)
+    first, second = (Launch(cluster, "demo", None, tmp_path / name / "runs/demo", ()) for name in "ab")
+    assert first.remote != second.remote
+    first._checked_upload()
+    (tmp_path / "a").rename(tmp_path / "c")
+    assert Launch(cluster, "demo", None, tmp_path / "c/runs/demo", ()).remote == first.remote
 
 
 @pytest.mark.parametrize(
@@ -162,7 +196,7 @@ def test_machines_that_hold_the_only_copy_of_results_stay_up(
     running, unfetched, fetch, message, tmp_path, capsys
 ):
     head = mock.Mock()
-    head.ask.return_value = [{"stamp": "up", "others_running": running}]
+    head.ask.return_value = [{"setup_key": "up", "others_running": running}]
     head.unfetched.return_value, head.has.return_value, head.fetch.side_effect = unfetched, bool(fetch), fetch
     command = [
         "launch",

@@ -10,15 +10,15 @@ import pytest
 
 from orchestrator.data.catalogue import catalogue
 from orchestrator.errors import UserError
-from orchestrator.launch.package import this_package
-from orchestrator.launch.upload import pack
+from orchestrator.launch.provisioning import this_package
+from orchestrator.launch.upload import prepare_upload
 from orchestrator.study.reader import open_study, read_study
 from tests.toys import toy_study, write_images
 
 
 def packed(study):
     written = open_study(study)
-    return pack(read_study(written), written)
+    return prepare_upload(read_study(written), written)
 
 
 def delivered(study, head):
@@ -103,17 +103,16 @@ def test_a_folder_whose_table_leads_out_of_it_is_refused(tmp_path):
 def test_an_installation_without_a_checkout_packs_the_same_wheel(tmp_path):
     package = this_package("local")
     package.write(tmp_path / "package")
-    wheel, site = tmp_path / "package" / package.wheel_name, tmp_path / "site"
+    (wheel,), site = (tmp_path / "package").glob("*.whl"), tmp_path / "site"
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
     subprocess.run(
         [*pip, "--disable-pip-version-check", "--target", site, wheel], check=True, capture_output=True
     )
-    code = "import orchestrator.launch.package as p; print(p.__file__, p.this_package('local').key)"
+    code = "import orchestrator.launch.provisioning as p; print(p.__file__, p.this_package('local').key)"
     again = subprocess.check_output([sys.executable, "-P", "-c", code], env={"PYTHONPATH": site}, text=True)
-    assert again == f"{site}/orchestrator/launch/package.py {package.key}\n"
+    assert again == f"{site}/orchestrator/launch/provisioning.py {package.key}\n"
     assert (site / "bin/orchestrate").exists()
-    names = zipfile.ZipFile(wheel).namelist()
     assert {
         "orchestrator/searchspaces/demo.yaml",
         "orchestrator/report/templates/report.html.jinja",
-    } < set(names)
+    } < set(zipfile.ZipFile(wheel).namelist())

@@ -1,47 +1,66 @@
-"""Commands and folders to and from the head, over SSH, with the options that Ray's launcher uses."""
+"""Running commands on a cluster's machines and copying folders, over SSH and with host keys checked."""
 
 import json
+import re
 import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ray.autoscaler._private.command_runner import SSHOptions
-
 from orchestrator.errors import UserError
 from orchestrator.launch.provisioning import IN_ENVIRONMENT
-from orchestrator.launch.remote_paths import INSTALLED, MARK, STUDIES, TICKET, VENV
+from orchestrator.launch.remote_paths import INSTALLED, JOB_FILE, MARK, STUDIES, SYNC_RECORD, VENV
 
 SSH_FAILED = 255
+OPTIONS = {
+    "StrictHostKeyChecking": "accept-new",
+    "BatchMode": "yes",
+    "IdentitiesOnly": "yes",
+    "ForwardAgent": "no",
+    "LogLevel": "ERROR",
+    "ConnectTimeout": "20",
+    "ServerAliveInterval": "5",
+}
 
 
 class Unreachable(UserError):
     """SSH itself failed, so a later try may succeed."""
 
 
-def ssh_command(auth: dict[str, Any]) -> list[str]:
-    options = SSHOptions(
-        auth.get("ssh_private_key"),
-        ProxyCommand=auth.get("ssh_proxy_command"),
-        LogLevel="ERROR",
-        BatchMode="yes",
-    )
-    return ["ssh", *options.to_ssh_options_list(timeout=20), "-l", auth["ssh_user"]]
+def known_hosts_option(files: list[Path]) -> str:
+    """The value of ssh's UserKnownHostsFile. A new host's key is added to the first file."""
+    return " ".join(json.dumps(str(file).replace("%", "%%"), ensure_ascii=False) for file in files)
 
 
 @dataclass(frozen=True)
 class Connection:
     host: str
     auth: dict[str, Any]
+    known_hosts: list[Path]
 
-    def run(self, command: str, check: bool = True) -> subprocess.CompletedProcess[str]:
-        done = _run([*ssh_command(self.auth), self.host, command])
-        if check:
-            self._check(done.returncode, done.stderr)
-        return done
+    @property
+    def ssh(self) -> list[str]:
+        options = OPTIONS | {
+            "UserKnownHostsFile": known_hosts_option(self.known_hosts),
+            "ProxyCommand": self.auth.get("ssh_proxy_command"),
+        }
+        key = ["-i", self.auth["ssh_private_key"]] if self.auth.get("ssh_private_key") else []
+        flags = [f"-o{name}={value}" for name, value in options.items() if value]
+        return ["ssh", *flags, *key, "-l", self.auth["ssh_user"]]
+
+    def onward(self, host: str) -> Connection:
+        """A connection to `host` through a tunnel over this one, so that the key that logs in stays here."""
+        tunnel = shlex.join([*self.ssh, "-W", f"{host}:22", self.host]).replace("%", "%%")
+        return replace(self, host=host, auth=self.auth | {"ssh_proxy_command": tunnel})
+
+    def run(self, script: str) -> str:
+        """Run a bash script in the home folder, and return its output."""
+        done = _run(self._command(script))
+        self._check(done.returncode, done.stderr)
+        return done.stdout
 
     def ask(self, action: str, **arguments: Any) -> Iterator[Any]:
         """The replies of a function in `head`, as they come. There are none before the package is installed."""
@@ -50,8 +69,7 @@ class Connection:
         with (
             tempfile.TemporaryFile("w+", errors="replace") as errors,
             subprocess.Popen(
-                # The user's login shell need not be a POSIX one.
-                [*ssh_command(self.auth), self.host, f"bash -c {shlex.quote(command)}"],
+                self._command(command),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -69,14 +87,14 @@ class Connection:
             self._check(status, errors.read())
 
     def has(self, path: str) -> bool:
-        return "present" in self.run(f"test ! -e {path} || echo present").stdout.split()
+        return "present" in self.run(f"test ! -e {path} || echo present").split()
 
     def unfetched(self) -> dict[str, str]:
         """The titles of the studies whose results are not back, by key. Known even if the installation broke."""
-        find = f"find {STUDIES} -maxdepth 2 -name {TICKET} -exec sed 's/^/{MARK}/' '{{}}' +"
-        lines = self.run(f"test ! -d {STUDIES} || {find}").stdout.splitlines()
-        tickets = [json.loads(line.partition(MARK)[2]) for line in lines if MARK in line]
-        return {ticket["key"]: ticket["title"] for ticket in tickets}
+        find = f"find {STUDIES} -maxdepth 2 -name {JOB_FILE} -exec sed 's/^/{MARK}/' '{{}}' +"
+        lines = self.run(f"test ! -d {STUDIES} || {find}").splitlines()
+        submitted = [json.loads(line.partition(MARK)[2]) for line in lines if MARK in line]
+        return {record["key"]: record["title"] for record in submitted}
 
     def send(self, folder: Path, there: str) -> None:
         """Make `there` equal to `folder`, with links replaced by what they lead to."""
@@ -87,10 +105,18 @@ class Connection:
         """Make `folder` equal to `there`. What `like` already holds does not cross the network."""
         self._rsync("--checksum", f"--copy-dest={like}", f"{self.host}:{there}/", f"{folder}/")
 
+    def _command(self, script: str) -> list[str]:
+        return [
+            *self.ssh,
+            self.host,
+            f"bash -c {shlex.quote(script)}",
+        ]  # The login shell need not be a POSIX one.
+
     def _rsync(self, *arguments: str) -> None:
         # rsync splits this itself, and reads a doubled quote as one.
-        shell = " ".join("'" + word.replace("'", "''") + "'" for word in ssh_command(self.auth))
-        options = ["--recursive", "--times", "--delete", "--partial", "--exclude=.lock", "--rsh", shell]
+        shell = " ".join("'" + word.replace("'", "''") + "'" for word in self.ssh)
+        options = ["--recursive", "--times", "--delete", "--partial", "--rsh", shell]
+        options += ["--exclude=/.lock", f"--exclude=/{SYNC_RECORD}"]
         done = _run(["rsync", *options, *arguments])
         if done.returncode:
             raise UserError(
@@ -98,6 +124,11 @@ class Connection:
             )
 
     def _check(self, status: int, errors: str) -> None:
+        if status == SSH_FAILED and (known := re.search(r"Offending \S+ key in (.+):\d+", errors)):
+            raise UserError(
+                f"The host key of {self.host} has changed, so another machine may be posing as it. If you know "
+                f"that it was reinstalled, forget the old key: ssh-keygen -R {self.host} -f {shlex.quote(known[1])}"
+            )
         if status == SSH_FAILED:
             raise Unreachable(
                 f"Cannot reach {self.auth['ssh_user']}@{self.host} over SSH: {_ending(errors).strip()}\n"
