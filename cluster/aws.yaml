@@ -4,10 +4,11 @@
 # Copy this file and replace each FILL_IN:
 #   region   such as us-east-1. Your account needs a quota there for spot G instances.
 #   ImageId  that region's "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)", or another
-#            image with Python 3.11 or newer and a driver that suits your version of PyTorch.
+#            Ubuntu image with an NVIDIA driver. launch installs your version of Python there.
 #
-# Install the package's aws extra, and sign in as for the aws command. Ray makes a key pair, an IAM role, and
-# a security group that admits only SSH from outside. The head is billed until --down.
+# Install the package's aws extra, and sign in as for the aws command. launch makes the cluster's SSH key, and
+# Ray an IAM role and a security group that admits only SSH from outside.
+# The head is billed until --down.
 
 cluster_name: orchestrate-aws
 max_workers: 4

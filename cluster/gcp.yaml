@@ -10,8 +10,9 @@
 #                      gcloud compute images list --project deeplearning-platform-release
 #
 # Install the package's gcp extra, and run: gcloud auth application-default login
-# Ray makes an SSH key and a service account. The network must admit SSH from here, and all traffic between
-# the machines, as a project's default network does. The head is billed until --down.
+# launch makes the cluster's SSH key, so OS Login must be off, and Ray makes a service account. The network must
+# admit SSH from here, and all traffic between the machines, as a project's default network does.
+# The head is billed until --down.
 
 cluster_name: orchestrate-gcp
 max_workers: 4

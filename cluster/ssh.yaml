@@ -4,10 +4,10 @@
 #   head_ip          the machine that runs the sweep and trains too, by its address on the workers' network.
 #   worker_ips       the others, as the head reaches them; [] for none.
 #   ssh_user         an account on all of them.
-#   ssh_private_key  a key without a passphrase that logs in to all of them. Ray copies it to the head,
-#                    so make one for this purpose.
+#   ssh_private_key  your key that logs in to all of them without a prompt. It stays on this machine.
 #
-# Each machine needs Linux, rsync, the same Python 3.11 or newer with venv, and a package index for pip.
+# Each machine needs Linux, rsync, a package index, and either uv or any python3 with venv. launch installs your
+# version of Python there. The head must allow SSH tunnels, as it does by default.
 # Starting and stopping the cluster ends any other Ray processes of that account.
 
 cluster_name: orchestrate-ssh
@@ -22,8 +22,8 @@ auth:
   ssh_user: FILL_IN
   ssh_private_key: FILL_IN
 
-# These run before launch installs into ~/.orchestrate/venv, which it otherwise makes with python3.
-# For example:  - test -d ~/.orchestrate/venv || python3.12 -m venv ~/.orchestrate/venv
+# These run before launch installs into ~/.orchestrate/venv, which it otherwise makes with uv.
+# For example:  - test -d ~/.orchestrate/venv || python3.14 -m venv ~/.orchestrate/venv
 setup_commands: []
 
 # Add --num-cpus=0 --num-gpus=0 to keep trials off the head.

@@ -1,8 +1,8 @@
 # Build from the repository's root:
-#   docker build -f docker/Dockerfile -t orchestrate .                           NVIDIA cards and CPUs
+#   docker build -f docker/Dockerfile -t orchestrate .                           NVIDIA GPUs and CPUs
 #   docker build -f docker/Dockerfile -t orchestrate --build-arg TORCH=cpu .     CPUs only, and far smaller
 # PyTorch's wheels bring their own CUDA libraries, so one base serves both.
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-trixie
 
 # KubeRay's probes call wget. Debian drops old versions from its archive, so a pin would soon break the build.
 # hadolint ignore=DL3008
@@ -25,7 +25,7 @@ RUN case "$TORCH" in \
 
 COPY . /opt/orchestrate/
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir /opt/orchestrate 'ray[default]' 'psycopg[binary]>=3.2,<4'
+RUN pip install --no-cache-dir /opt/orchestrate 'ray[default]' 'psycopg[binary]'
 
 # A new named volume takes its owner from the folder that it covers. The cache is open to `docker run --user`.
 # Ray asks cloud metadata addresses where it runs, unless it finds a ray_bootstrap_config.yaml.
@@ -41,7 +41,7 @@ ENV RAY_AUTH_MODE=token \
     MLFLOW_DISABLE_TELEMETRY=true \
     HF_HUB_DISABLE_TELEMETRY=1
 
-# LD_LIBRARY_PATH is where some Kubernetes services mount the card's driver.
+# LD_LIBRARY_PATH is where some Kubernetes services mount the GPU's driver.
 ENV HOME=/home/orchestrate \
     USER=orchestrate \
     XDG_CACHE_HOME=/cache \

@@ -110,7 +110,7 @@ services:
     cpus: ${WORKER_CPUS:-2}
     mem_limit: ${WORKER_MEMORY:-8g}
 
-  # One is enough, since it takes every card: docker compose --profile gpu up --build --wait --scale worker=0
+  # One is enough, since it takes every GPU: docker compose --profile gpu up --build --wait --scale worker=0
   gpu-worker:
     <<: *worker
     profiles: [gpu]

@@ -24,6 +24,7 @@ from tests.toys import toy_study, write_images
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
 PROJECT = 'Ann\'s "best" $project'
+LAUNCH = ["orchestrate", "launch", f"{PROJECT}/ssh.yaml", f"{PROJECT}/study.yaml"]
 STILL_RUNNING = "The cluster's machines are still running. To stop them: "
 SSHD = f"""
 HostKey {HOME}/host_key
@@ -125,8 +126,7 @@ def test_launch_detach_reattach_and_tear_down(machines, toy_weights, tmp_path):
     laptop, head, worker = machines
     project = write_project(laptop, head, worker, toy_weights)
     out = project / "the results"
-    launch = ["orchestrate", "launch", f"{PROJECT}/ssh.yaml", f"{PROJECT}/study.yaml"]
-    launch += ["--out", f"{PROJECT}/the results"]
+    launch = [*LAUNCH, "--out", f"{PROJECT}/the results"]
 
     with (printed := tmp_path / "printed.txt").open("w") as output:
         first = laptop.start(*launch, stdout=output, stderr=subprocess.STDOUT)
@@ -166,9 +166,8 @@ def test_launch_detach_reattach_and_tear_down(machines, toy_weights, tmp_path):
     ]
     laptop.run(*log_in, worker.ip, "true")
     # The head's autoscaler finds an ssh that checks the workers' keys.
-    (monitor,) = [
-        process for process in head.processes() if "/autoscaler/" in " ".join(process.cmdline()[:3])
-    ]
+    pythons = [process for process in head.processes() if process.name().startswith("python")]
+    monitor = next(process for process in pythons if "/autoscaler/" in " ".join(process.cmdline()[:3]))
     as_ray = [
         "ssh",
         "-oStrictHostKeyChecking=no",
@@ -239,30 +238,37 @@ def test_launch_detach_reattach_and_tear_down(machines, toy_weights, tmp_path):
     )
 
 
-def test_machines_that_are_off_or_changed_or_cannot_install_are_explained(machines, toy_weights):
+def test_a_bare_machine_gets_this_python_and_a_failed_installation_is_explained(machines, toy_weights):
     laptop, head, worker = machines
     write_project(laptop, head, worker, toy_weights)
-    launch = ["orchestrate", "launch", f"{PROJECT}/ssh.yaml", f"{PROJECT}/study.yaml"]
-
     shutil.rmtree(head.home / VENV)
-    failed = laptop.run(*launch, check=False)
-    assert failed.returncode == 2 and "not found in the cache" in " ".join(failed.stdout.split()), (
-        failed.stdout
-    )
-    assert head.run(f"{VENV}/bin/python", "--version").stdout == f"Python {platform.python_version()}\n"
+    failed = laptop.run(*LAUNCH, check=False)
+    assert failed.returncode == 2 and "no version of ray" in failed.stdout, failed.stdout
     assert "Traceback" not in failed.stdout and failed.stdout.splitlines()[-1].startswith(STILL_RUNNING)
+    assert head.run(f"{VENV}/bin/python", "--version").stdout == f"Python {platform.python_version()}\n"
 
+
+def test_machines_that_are_off_or_whose_key_has_changed_are_explained(machines, toy_weights):
+    laptop, head, worker = machines
+    project = write_project(laptop, head, worker, toy_weights)
+
+    # The user has logged in to the worker before, and only launch has met the head.
+    laptop.run("ssh", "-oStrictHostKeyChecking=accept-new", "-i", f"{PROJECT}/the key", worker.ip, "true")
     for host in (worker, head):
         new_host_key(host)
-        failed = laptop.run(*launch, check=False)
-        assert failed.returncode == 2 and f"The host key of {host.ip} has changed" in failed.stdout
+        failed = laptop.run(*LAUNCH, check=False)
+        assert failed.returncode == 2 and f"The host key of {host.ip} has changed" in failed.stdout, (
+            failed.stdout
+        )
+    assert authorized(worker) == (project / "the key.pub").read_text()
     laptop.run("bash", "-c", failed.stdout.partition("forget the old key: ")[2].splitlines()[0])
 
     worker.kill()
-    said = laptop.run(*launch, "--stop", "--down").stdout
+    said = laptop.run(*LAUNCH, "--stop", "--down").stdout
     assert "holds no results" in said and f"could not reach {worker.ip}" in said
     assert said.splitlines()[-1] == "The cluster is down."
+    assert authorized(head) == (project / "the key.pub").read_text()
 
     head.kill()
-    failed = laptop.run(*launch, "--stop", check=False)
+    failed = laptop.run(*LAUNCH, "--stop", check=False)
     assert failed.returncode == 2 and f"Cannot reach root@{head.ip} over SSH" in failed.stdout
