@@ -12,7 +12,7 @@ from orchestrator.driver.folder import claimed
 from orchestrator.errors import UserError
 from orchestrator.files import remove, write_durably
 from orchestrator.hashing import file_digest, key_of
-from orchestrator.launch.remote_paths import FILES, INPUTS, OUT, STUDY, SYNC_RECORD, RemoteFolder, with_paths
+from orchestrator.launch.remote_paths import OUT, STUDY, SYNC_RECORD, RemoteFolder, local_path, with_paths
 from orchestrator.launch.ssh import Connection
 from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.store import FILE, open_ledger
@@ -28,6 +28,8 @@ class SyncRecord:
     digests: dict[str, str] = field(default_factory=dict)
     downloaded: list[str] = field(default_factory=list)
     """The files that a download created. No other is ever deleted."""
+    study_file: str | None = None
+    """The one that was last launched."""
 
     @classmethod
     def read(cls, out: Path) -> SyncRecord:
@@ -65,16 +67,12 @@ def download(head: Connection, remote: RemoteFolder, out: Path) -> Path:
 
 def use_local_paths(folder: Path, remote: RemoteFolder) -> None:
     """Name the user's own files in place of the head's copies, so that `report` and `sweep` work here."""
-
-    def local(path: str) -> str:
-        return path.rpartition(f"/{remote / INPUTS}/{FILES}")[2]
-
     if not (study := _study_in(folder)):
         return
-    settings = with_paths(study.settings, lambda _, path: local(path))
+    settings = with_paths(study.settings, lambda _, path: local_path(path, remote))
     with open_ledger(folder) as ledger:
         images = ledger.images(study.data.fingerprint)
-        images = replace(images, files=list(map(local, images.files)))
+        images = replace(images, files=[local_path(file, remote) for file in images.files])
         ledger.describe(settings, study.environment, study.data, images, study.arms)
     write_durably(folder / STUDY, as_yaml(settings).encode())
 
@@ -117,7 +115,7 @@ def _update(folder: Path, incoming: Path, study: StudyRecord | None) -> bool:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (incoming / name).replace(folder / name)
     downloaded = [name for name in there if name not in here or name in record.downloaded]
-    SyncRecord(record.origin, there, downloaded).write(folder)
+    replace(record, digests=there, downloaded=downloaded).write(folder)
     return True
 
 

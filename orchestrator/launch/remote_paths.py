@@ -24,6 +24,7 @@ JOB_FILE = "job.json"
 """A study has this from its submission until its results are safely back."""
 # Within its inputs. FILES mirrors the user's own paths, so that relative ones in a table keep their meaning.
 STUDY, FILES = "study.yaml", "files"
+HOME_NAME = "_home"
 PATH_KEYS = ("source", "images", "weights", "preprocess")
 SYNC_RECORD = ".launch.json"
 """In the user's output folder, and never sent."""
@@ -45,6 +46,18 @@ class RemoteFolder:
 
     def __truediv__(self, name: str) -> str:
         return f"{STUDIES}/{self.key}/{name}"
+
+
+def anonymous(path: str | Path) -> str:
+    """The path with the home folder's name replaced, since reports made on the head may show it."""
+    home, path = Path.home(), Path(path)
+    return str(home.parent / HOME_NAME / path.relative_to(home) if path.is_relative_to(home) else path)
+
+
+def local_path(path: str, remote: RemoteFolder) -> str:
+    """The user's own file, given the head's copy of it. Any other path stays as it is."""
+    local, home = path.rpartition(f"/{remote / INPUTS}/{FILES}")[2], anonymous(Path.home())
+    return str(Path.home() / Path(local).relative_to(home)) if Path(local).is_relative_to(home) else local
 
 
 def with_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:

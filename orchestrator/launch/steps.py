@@ -15,7 +15,7 @@ from orchestrator.launch.cluster_file import read_cluster_file
 from orchestrator.launch.download import SyncRecord, digests, download, finished_trials
 from orchestrator.launch.launcher import Launcher, missing_tools
 from orchestrator.launch.provisioning import PYTHON, setup_key, this_package
-from orchestrator.launch.remote_paths import FILES, INPUTS, JOB_FILE, OUT, RemoteFolder
+from orchestrator.launch.remote_paths import FILES, INPUTS, JOB_FILE, OUT, RemoteFolder, anonymous
 from orchestrator.launch.ssh import Connection, Unreachable
 from orchestrator.launch.upload import Upload, prepare_upload
 from orchestrator.ledger.store import FILE
@@ -48,6 +48,7 @@ class Launch:
         # Only the name is needed to stop a study, which must work even once its file has a mistake.
         self.name = str(self.written.content.get("name", self.written.name))
         self.out = Path(out or Path("runs") / self.name).expanduser().resolve()
+        self.out_was_given = bool(out)
         self.remote = RemoteFolder.of(self.name, self.out, SyncRecord.read(self.out).origin)
         self.package = this_package(self.cluster.provider["type"])
         self.head: Connection | None = None
@@ -100,7 +101,16 @@ class Launch:
         study = read_study(self.written)
         upload = prepare_upload(study, self.written)
         with claimed(self.out, Path(study.data.source)):
-            SyncRecord.read(self.out).write(self.out)
+            record, file = SyncRecord.read(self.out), self.written.file and self.written.file.resolve()
+            if file and file.parent != self.out:
+                earlier = Path(record.study_file or file)
+                if not self.out_was_given and earlier.exists() and not earlier.samefile(file):
+                    raise UserError(
+                        f"{self.out} holds another study of the same name, from {earlier}. Give this one a `name` "
+                        f"or an --out of its own. To go on there all the same, pass --out {self.out}."
+                    )
+                record.study_file = str(file)
+            record.write(self.out)
             return upload
 
     def _start(self, launcher: Launcher, upload: Upload, state: State) -> State:
@@ -178,6 +188,7 @@ class Launch:
                 for reply in self.head.ask("follow", key=self.remote.key, job=state.job, seen=seen):
                     seen, failures = reply["seen"], 0
                     for line in reply["text"].splitlines():
+                        line = line.replace(copies + anonymous(Path.home()), str(Path.home()))
                         say(line.replace(copies, "").replace(state.out, shlex.quote(str(self.out))))
                     if "problem" in reply:
                         say(f"The sweep ended abruptly: {reply['problem']}", style="red")

@@ -11,7 +11,7 @@ from orchestrator.data.sources.listing import NO_ROW
 from orchestrator.data.sources.reader import list_source
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
-from orchestrator.launch.remote_paths import FILES, STUDY, with_paths
+from orchestrator.launch.remote_paths import FILES, STUDY, anonymous, with_paths
 from orchestrator.study.arms import Arm, expand
 from orchestrator.study.document import Document
 from orchestrator.study.schema import Study
@@ -48,8 +48,8 @@ def prepare_upload(study: Study, written: Document) -> Upload:
     def sent(key: str, value: str) -> str:
         if key in ("weights", "preprocess"):
             file = value.rpartition(":")[0] if key == "preprocess" else value
-            files[file] = Path(file)
-        return FILES + value
+            files[anonymous(file)] = Path(file)
+        return FILES + anonymous(value)
 
     text = as_yaml(with_paths(as_mapping(study, default_split), sent))
     files = {FILES + place: file for place, file in sorted(files.items())}
@@ -64,7 +64,7 @@ def _data_files(spec: DataSpec) -> dict[str, Path]:
     if spec.source in NAMED_SETS:
         return {}
     if source.is_file() and source.suffix.lower() == ".zip":
-        return {spec.source: source}
+        return {anonymous(source): source}
     # The head makes the selection itself, so that it means the same there.
     listing = list_source(spec.model_copy(update={"classes": None, "per_class": None}), unpack=False)
     # Of the folder around a table, only the images that it names are sent.
@@ -72,7 +72,7 @@ def _data_files(spec: DataSpec) -> dict[str, Path]:
     paths = list(filter(is_image, [entry.path for entry in listing.entries] + named))
     # The head finds a table's absolute path by its end, among the images under the root.
     files = {
-        os.path.normpath(f"{listing.root}/{_inside(path, listing.root)}"): listing.root / path
+        os.path.normpath(f"{anonymous(listing.root)}/{_inside(path, listing.root)}"): listing.root / path
         for path in paths
     }
     if source.is_dir():
@@ -85,9 +85,12 @@ def _data_files(spec: DataSpec) -> dict[str, Path]:
             for path in walk(source)
             if is_image(path) or is_table(path) or path.endswith("leaf-map.json")
         ]
-        files |= {os.path.normpath(source / path): source / path for path in own + plantvillage.MAPS_ABOVE}
+        files |= {
+            os.path.normpath(f"{anonymous(source)}/{path}"): source / path
+            for path in own + plantvillage.MAPS_ABOVE
+        }
     else:
-        files[spec.source] = source
+        files[anonymous(source)] = source
     return {place: file for place, file in files.items() if file.is_file()}
 
 

@@ -175,6 +175,18 @@ def test_rented_machines_refuse_the_users_own_key(tmp_path):
         read_cluster_file(filled("aws", tmp_path, auth={"ssh_user": "u", "ssh_private_key": "key"}))
 
 
+def test_a_study_does_not_take_the_default_folder_of_its_namesake(tmp_path, toy_images, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cluster = filled("ssh", tmp_path)
+    for name in ("first.yaml", "second.yaml"):
+        (tmp_path / name).write_text(as_yaml(toy_study(toy_images)))
+    for _ in range(2):
+        Launch(cluster, "first.yaml", None, None, ())._checked_upload()
+    with pytest.raises(UserError, match=r"another study of the same name, from .*first\.yaml"):
+        Launch(cluster, "second.yaml", None, None, ())._checked_upload()
+    Launch(cluster, "second.yaml", None, Path("runs/toy"), ())._checked_upload()
+
+
 def test_two_projects_with_one_name_stay_apart_and_a_moved_one_is_found_again(tmp_path):
     cluster = filled("ssh", tmp_path)
     first, second = (Launch(cluster, "demo", None, tmp_path / name / "runs/demo", ()) for name in "ab")

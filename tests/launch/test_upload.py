@@ -11,6 +11,7 @@ import pytest
 from orchestrator.data.catalogue import catalogue
 from orchestrator.errors import UserError
 from orchestrator.launch.provisioning import this_package
+from orchestrator.launch.remote_paths import INPUTS, RemoteFolder, local_path
 from orchestrator.launch.upload import prepare_upload
 from orchestrator.study.reader import open_study, read_study
 from tests.toys import toy_study, write_images
@@ -63,13 +64,18 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("kind", SOURCES)
-def test_the_head_sees_the_same_images(kind, tmp_path):
+def test_the_head_sees_the_same_images_and_not_the_users_name(kind, tmp_path, monkeypatch):
     laptop = tmp_path / 'Ann\'s "laptop"'
     study = toy_study(SOURCES[kind](write_images(laptop / "leaf photos", per_class=6)))
-    here = catalogue(read_study(open_study(study)).data)
+    monkeypatch.setenv("HOME", str(laptop))
+    data = read_study(open_study(study)).data
+    here, source = catalogue(data), data.source
     there = delivered(study, tmp_path / "head")
     shutil.rmtree(laptop)
     assert catalogue(there.data).fingerprint == here.fingerprint
+    assert "Ann" not in (tmp_path / "head/study.yaml").read_text()
+    copy = f"/root/{RemoteFolder('toy') / INPUTS}/{Path(there.data.source).relative_to(tmp_path / 'head')}"
+    assert local_path(copy, RemoteFolder("toy")) == source
 
 
 def test_only_what_the_study_names_is_sent(tmp_path, toy_weights):
