@@ -35,8 +35,8 @@ class _LogFile(logging.FileHandler):
 class _Stream:
     """Stands in for standard output or error. It logs what the sweep's threads write, and passes on the rest."""
 
-    def __init__(self, stream: TextIO, in_sweep: Callable[[], bool]) -> None:
-        self._stream, self._in_sweep = stream, in_sweep
+    def __init__(self, stream: TextIO, handler: logging.Handler, in_sweep: Callable[[], bool]) -> None:
+        self._stream, self._handler, self._in_sweep = stream, handler, in_sweep
         # Rich writes straight to this, so the sweep's own messages reach the terminal.
         self.rich_proxied_file = getattr(stream, "rich_proxied_file", stream)
 
@@ -44,7 +44,8 @@ class _Stream:
         if not self._in_sweep():
             return self._stream.write(text)
         if text.strip():
-            logging.getLogger("orchestrator.printed").info(text.rstrip())
+            make_record = logging.getLogRecordFactory()  # It hides credentials.
+            self._handler.handle(make_record("printed", logging.INFO, "", 0, text.rstrip(), (), None))
         return len(text)
 
     def __getattr__(self, name: str) -> object:
@@ -85,5 +86,5 @@ def logging_to(file: Path) -> Iterator[None]:
             ours.setLevel(logging.INFO)
         if not console.is_jupyter:  # There the console draws through the notebook, not through a stream.
             for name in ("stdout", "stderr"):
-                stack.enter_context(replaced(sys, name, _Stream(getattr(sys, name), in_sweep)))
+                stack.enter_context(replaced(sys, name, _Stream(getattr(sys, name), handler, in_sweep)))
         yield

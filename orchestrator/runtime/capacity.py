@@ -36,9 +36,9 @@ class Capacity:
     """Bytes of a GPU in which a rank may keep its images."""
 
     @property
-    def ranks(self) -> int:
-        """How many processes train at once."""
-        return self.slots * self.resources.ranks
+    def processes(self) -> int:
+        """How many worker processes run at once. The ranks of a data-parallel trial have one more to step them."""
+        return self.slots * (self.resources.ranks + (self.resources.ranks > 1))
 
     def micro_batch(self, networks: list[ModelSpec]) -> int:
         """The most images that fit at once. On a GPU it is a generous guess, which a trial halves if it must."""

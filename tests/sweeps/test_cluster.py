@@ -14,20 +14,19 @@ import pytest
 
 from orchestrator.driver.plan import make_plan
 from orchestrator.errors import UserError
-from tests.sweeps.watching import finished, started, wait_for
+from orchestrator.runtime.machine import this_machine
+from tests.sweeps.watching import finished, injecting, started, wait_for
 from tests.toys import command, run, toy_study
 
 pytestmark = pytest.mark.slow
 
 NODES = """
 import os, sys
-from unittest import mock
 os.environ["RAY_TMPDIR"] = sys.argv[1]
-from orchestrator.runtime import local_ray as embedded
+from orchestrator.runtime import ray_internals
 from ray.cluster_utils import Cluster
 
-unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
-with mock.patch.multiple("ray._private.node.Node", **unwanted):
+with ray_internals.without_unwanted_services():
     small = {"object_store_memory": 80 * 2**20, "include_dashboard": False}
     cluster = Cluster(True, head_node_args=small | {"num_cpus": 0})
     print("ready", cluster.address, flush=True)
@@ -51,13 +50,14 @@ for _ in range(200):
 
 
 @contextlib.contextmanager
-def ray_cluster():
+def ray_cluster(fake_gpus=True):
     """Yields the head's address, and a function that adds a node with a cache of its own."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-c", NODES, scratch], **pipes) as nodes:
+        env = os.environ | (injecting("fake_gpus") if fake_gpus else {})
+        with subprocess.Popen([sys.executable, "-c", NODES, scratch], env=env, **pipes) as nodes:
 
             def ready():
                 return next(line for line in nodes.stdout if line.startswith("ready")).split()[-1]
@@ -70,7 +70,7 @@ def ray_cluster():
 
 
 @pytest.fixture(scope="module")
-def two_cards():
+def two_gpus():
     with ray_cluster() as (address, add, process):
         add(cpus=4, gpus=2)
         yield address, process
@@ -81,35 +81,48 @@ def placements(out):
 
 
 @pytest.mark.parametrize(
-    ("resources", "plan", "cards"),
+    ("resources", "plan", "gpus"),
     [
         ({}, "2 workers with 1 GPU each", ["[0]", "[1]"]),
         ({"gpus": 0.5}, "4 workers with 0.5 GPU each", ["[0]", "[0]", "[1]", "[1]"]),
         ({"gpus": 2}, "1 worker with 2 GPUs", ["[0]", "[1]"]),
     ],
 )
-def test_whole_shared_and_several_cards(two_cards, toy_images, tmp_path, resources, plan, cards):
+def test_whole_shared_and_several_gpus(two_gpus, toy_images, tmp_path, resources, plan, gpus):
     arguments = command(
-        toy_study(toy_images, repeats=500, resources=resources), tmp_path, "--address", two_cards[0]
+        toy_study(toy_images, repeats=500, resources=resources), tmp_path, "--address", two_gpus[0]
     )
     with started(arguments, tmp_path / "said") as sweep:
-        wait_for(
-            lambda: finished(tmp_path / "out") and len(placements(tmp_path / "out")) >= len(cards), sweep
-        )
+        wait_for(lambda: finished(tmp_path / "out") and len(placements(tmp_path / "out")) >= len(gpus), sweep)
         sweep.terminate()
         assert sweep.wait() == 130
     assert plan in (tmp_path / "said").read_text()
-    assert [found.replace("'", "") for found in placements(tmp_path / "out")] == cards
+    assert placements(tmp_path / "out") == gpus
+    seen = re.findall(r"sees GPUs (\S+) and trains on cpu:(\d)", (tmp_path / "out/sweep.log").read_text())
+    assert sorted(seen) == ([("0,1", "0"), ("0,1", "1")] if resources == {"gpus": 2} else [])
 
 
-def test_more_than_any_node_has_is_refused(two_cards, toy_images, tmp_path):
-    done = run(command(toy_study(toy_images, resources={"gpus": 3}), tmp_path, "--address", two_cards[0]))
+def test_a_node_whose_gpus_torch_cannot_use_is_refused_unless_none_is_asked_for(toy_images, tmp_path):
+    if this_machine().gpus:
+        pytest.skip("needs a machine without GPUs")
+    with ray_cluster(fake_gpus=False) as (address, add, _):
+        add(cpus=1, gpus=1)
+        arguments = command(toy_study(toy_images), tmp_path, "--address", address, "--dry-run")
+        refused, planned = run(arguments), run([*arguments, "--set", "resources.gpus=0"])
+    assert refused.returncode == 2 and re.search(
+        r"GPUs of the node \S+ cannot be used\. torch", refused.stderr
+    )
+    assert "1 worker with 1 CPU core" in planned.stdout
+
+
+def test_more_than_any_node_has_is_refused(two_gpus, toy_images, tmp_path):
+    done = run(command(toy_study(toy_images, resources={"gpus": 3}), tmp_path, "--address", two_gpus[0]))
     assert done.returncode == 2
     assert "3 gpus, but no node of the cluster has more than 2" in done.stderr
 
 
-def test_pruning_failure_and_a_death_end_all_ranks(two_cards, toy_images, tmp_path):
-    address, nodes = two_cards
+def test_pruning_failure_and_a_death_end_all_ranks(two_gpus, toy_images, tmp_path):
+    address, nodes = two_gpus
     search = {"lr": [1e-2, 1e-9, 2e-9, 3e-9, 1e6]}
     study = toy_study(
         toy_images, {"epochs": 5}, search=search, sampler="grid", repeats=4, resources={"workers": 2}
@@ -144,9 +157,9 @@ def test_a_cluster_without_nodes_shows_its_demand_and_features_travel_once(toy_i
             wait_for(lambda: len(placements(tmp_path / "out")) == 2, sweep)
             sweep.terminate()
             assert sweep.wait() == 130
-    deeds = re.findall(r"Node \S+ (\w+ \w+)/", (tmp_path / "out" / "sweep.log").read_text())
+    actions = re.findall(r"Node \S+ (\w+ \w+)/", (tmp_path / "out" / "sweep.log").read_text())
     expected = {"received pixels": 2, "received weights": 2, "computed features": 3, "received features": 3}
-    assert pd.Series(deeds).value_counts().to_dict() == expected
+    assert pd.Series(actions).value_counts().to_dict() == expected
     assert len(list((tmp_path / "cache" / "features").glob("*.npy"))) == 3
 
 

@@ -22,6 +22,11 @@ from tests.toys import run
 OFTEN = {"ORCHESTRATE_CHECKPOINT_SECONDS": "0"}
 
 
+def injecting(module):
+    """Variables that make Ray's workers import a module of tests/runtime/injection as they start."""
+    return {"PYTHONPATH": str(Path(__file__).parents[1] / "runtime/injection"), "INJECT": module}
+
+
 def mlflow_runs(out):
     client = MlflowClient(tracking_uri(out))
     runs = client.search_runs([client.get_experiment_by_name("toy").experiment_id])
