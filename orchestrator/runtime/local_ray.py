@@ -1,5 +1,6 @@
 """A private Ray instance that listens on loopback only and contacts nobody."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from orchestrator.runtime import ray_internals
 from orchestrator.runtime.process_group import process_group
 from orchestrator.runtime.process_group import scratch_parent as scratch_parent
 
+PRELOAD = "RAY_preload_python_modules"
 SWITCHES = {
     # Each log would otherwise grow to 3 GB, fed by pages of statistics every minute.
     "RAY_ROTATION_MAX_BYTES": str(2 * 2**20),
@@ -28,7 +30,8 @@ def local_ray(cpus: int, gpus: int, workers: int = 0) -> Iterator[Path]:
     `workers` processes start importing torch at once, while the caller prepares their trials.
     """
     require_no_ray()
-    preload = {"RAY_preload_python_modules": "orchestrator.runtime.preload"} if workers else {}
+    modules = filter(None, ["orchestrator.runtime.preload", os.environ.get(PRELOAD)])
+    preload = {PRELOAD: ",".join(modules)} if workers else {}
     with (
         process_group() as (scratch, group),
         environment_variables(SWITCHES | preload),

@@ -24,7 +24,8 @@ OFTEN = {"ORCHESTRATE_CHECKPOINT_SECONDS": "0"}
 
 def injecting(module):
     """Variables that make Ray's workers import a module of tests/runtime/injection as they start."""
-    return {"PYTHONPATH": str(Path(__file__).parents[1] / "runtime/injection"), "INJECT": module}
+    folder = Path(__file__).parents[1] / "runtime/injection"
+    return {"PYTHONPATH": str(folder), "RAY_preload_python_modules": module}
 
 
 def mlflow_runs(out):
