@@ -21,7 +21,7 @@ class DataSpec(BaseModel):
     encoding: str | None = None
     tables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     image_column: str | None = None
-    label_column: str | tuple[str, ...] | None = None
+    label_column: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     group_column: str | None = None
     part_column: str | None = None
     images: str | None = None

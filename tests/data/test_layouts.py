@@ -8,6 +8,8 @@ import zipfile
 from collections import Counter
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from orchestrator.cache import cached
 from orchestrator.cli.data import data_spec
@@ -153,6 +155,14 @@ def test_rows_with_several_marks_or_none(tmp_path):
     assert readings == [{"none": 4, "rust": 4, "scab": 4, "rust+scab": 4}]
 
 
+def test_one_hot_cells_as_programs_and_people_write_them(tmp_path):
+    table = rows("id blight healthy rust", [[n, *(f"{x:e}" for x in one_hot(n))] for n in range(18)])
+    root = lay_out(tmp_path, PHOTOS, {"labels.csv": table + "Total,6,6,6\n"})
+    assert classes(root) == dict.fromkeys(CLASSES, 6)
+    with pytest.raises(UserError, match="'blight' holds 'n/a'"):
+        listed(lay_out(root, [], {"labels.csv": table.replace(f"{1:e}", "n/a", 1)}))
+
+
 def test_a_class_may_be_called_like_a_usual_column(tmp_path):
     table = rows("id target plant rust", [[n, *one_hot(n)] for n in range(18)])
     found = list_source(spec(lay_out(tmp_path, PHOTOS, {"labels.csv": table})))
@@ -188,6 +198,38 @@ def test_class_folders_beside_tables(tmp_path):
     assert classes(lay_out(tmp_path / "chunks", chunks, codes)) == {"0": 6, "1": 6, "2": 6}
 
 
+def test_a_table_with_an_unusual_heading_beside_folders(tmp_path):
+    table = {"t.csv": rows("foto enfermedad", [[n, label(n)] for n in range(18)])}
+    days = lay_out(tmp_path / "days", [f"day{n % 2}/{n}.jpg" for n in range(18)], table)
+    assert ways_out(days)[1] == [{"day0": 9, "day1": 9}, dict.fromkeys(CLASSES, 6)]
+    paths = [f"{label(n)}/{n}.jpg" for n in range(18)]
+    sizes = {"t.csv": rows("image width", [[n, 600 + n] for n in range(18)])}
+    assert classes(lay_out(tmp_path / "sizes", paths, sizes)) == dict.fromkeys(CLASSES, 6)
+
+
+def test_class_folders_with_a_table_of_plants(tmp_path):
+    paths = [f"{label(n)}/{n}.jpg" for n in range(6)]
+    root = lay_out(tmp_path, paths, {"t.csv": rows("image pot", [[n, f"p{n // 2}"] for n in range(6)])})
+    assert list_source(spec(root, group_column="pot")).entries == sorted(
+        (paths[n], label(n), "", (f"column p{n // 2}",)) for n in range(6)
+    )
+
+
+@given(st.lists(st.tuples(st.sampled_from(CLASSES), st.sampled_from(list(PARTS))), max_size=12), st.data())
+def test_each_table_may_have_a_form_of_its_own(tmp_path_factory, extra, data):
+    marks = [(name, part) for name in CLASSES for part in PARTS] + extra
+    tables = {}
+    for part in PARTS:
+        own = [(f"{n}.jpg", name) for n, (name, its) in enumerate(marks) if its == part]
+        mark, hot = data.draw(st.sampled_from([",", ";", "\t", ", "])), data.draw(st.booleans())
+        lines = [
+            [file, *(int(name == other) for other in CLASSES)] if hot else [name, file] for file, name in own
+        ]
+        tables[f"{part}.csv"] = rows("file blight healthy rust" if hot else "Class Image", lines, mark)
+    truth = {(f"images/{n}.jpg", *each) for n, each in enumerate(marks)}
+    assert listed(lay_out(tmp_path_factory.mktemp("mixed"), [path for path, *_ in truth], tables)) == truth
+
+
 @pytest.mark.parametrize("form", ["{}/", "wrapper/{}/", "train/{}/", "{}/train/", "{}/images/"])
 @pytest.mark.parametrize("packed", [False, True])
 def test_two_levels_that_could_be_the_classes(tmp_path, form, packed):
@@ -208,6 +250,11 @@ def test_a_layout_keeps_the_given_parts(tmp_path):
     paths = [path for crop in "AB" for part in PARTS for path in class_paths(f"{crop}/{part}/", numbers=[1])]
     assert "ANY/PART/CLASS" in ways_out(lay_out(tmp_path, paths))[0]
     assert listed(tmp_path, layout="ANY/PART/CLASS") == {(path, *path.split("/")[2:0:-1]) for path in paths}
+
+
+def test_a_data_set_with_parts_beside_one_without(tmp_path):
+    paths = class_paths("original/") + class_paths("cut/train/", "ab") + class_paths("cut/test/", "ab", [9])
+    assert ways_out(lay_out(tmp_path, paths))[1] == [{"a": 7, "b": 7}, {"healthy": 6, "rust": 6}]
 
 
 def test_only_one_class_is_divided_further(tmp_path):

@@ -117,6 +117,17 @@ def test_a_column_of_parts_is_the_given_split(table):
         read(table(text.replace("Test", "tset", 1)))
 
 
+def test_a_total_below_the_rows_is_no_row_without_a_part(table):
+    text = with_column("split", lambda at: "\uff54est" if at < 6 else "train") + "Total,24,\n"
+    found = read(table(text))
+    assert (Counter(found.given), found.excluded) == ({"train": 18, "test": 6}, [])
+
+
+def test_groups_as_spreadsheets_and_pandas_write_them(table):
+    text = with_column("plant", lambda at: ("12", "12.0")[at] if at < 2 else "#DIV/0!")
+    assert grouped_names(read(table(text))) == [{"0.jpg", "1.jpg"}]
+
+
 def test_missing_unlabelled_and_twice_labelled_images_are_left_out(table):
     found = read(table(CLEAN.replace("photos/0.jpg,01", "photos/0.jpg,") + "gone.jpg,1\nphotos/1.jpg,NA\n"))
     assert found.excluded == [

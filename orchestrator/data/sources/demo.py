@@ -110,11 +110,13 @@ def _photograph(rng: Generator, blade: np.ndarray, outline: np.ndarray) -> np.nd
     cover = cv2.warpAffine(shape, pose, (SIZE, SIZE)) / np.float32(255)
     blade = cv2.warpAffine(blade, pose, (SIZE, SIZE), borderMode=cv2.BORDER_REPLICATE)
 
-    shadow = _blur(np.roll(cover, rng.integers(-4, 5, 2), (0, 1)), 2)
+    shadow = _blur(np.roll(cover, rng.integers(-4, 5, 2).tolist(), (0, 1)), 2)
     relief = 1 + 0.12 * _noise(rng, 7) + rng.uniform(0.02, 0.08) * _noise(rng, 36) - 0.35 * shadow
     ground = _flat(GROUNDS[rng.integers(len(GROUNDS))]) * _rgb(relief)
     image = cv2.blendLinear(blade, ground, cover, 1 - cover)
-    light = _flat(tuple(rng.uniform(0.94, 1.06, 3))) * _rgb(rng.uniform(0.8, 1.2) + 0.07 * _noise(rng, 3))
+    light = _flat(tuple(rng.uniform(0.94, 1.06, 3).tolist())) * _rgb(
+        rng.uniform(0.8, 1.2) + 0.07 * _noise(rng, 3)
+    )
     return cv2.multiply(image, light, dtype=cv2.CV_8U)
 
 

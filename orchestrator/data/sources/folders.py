@@ -85,7 +85,7 @@ def doubt(listing: Listing, paths: list[str], spec: DataSpec) -> str:
     with suppress(UserError):
         if spec.classes and matching_classes(labels, spec.classes):
             return ""
-    if layouts := _rival_layouts(listing):
+    if layouts := _rival_layouts(listing) or _other_data_sets(listing):
         readings = {layout: read_layout(paths, layout) for layout in layouts}
         lines = [
             f"  --set data.layout={shlex.quote(layout)}  gives {class_counts(found.entries)}"
@@ -95,7 +95,7 @@ def doubt(listing: Listing, paths: list[str], spec: DataSpec) -> str:
         ]
         heading = f"More than one level of folders in {spec.source} could be the classes."
         return "\n".join([f"{heading} Choose one, here or as layout under data in the study file:", *lines])
-    if beside := [label for label in labels if _only(BESIDE, label, but=bool(part_named(label)))]:
+    if beside := [label for label in labels if _is_beside(label)]:
         rest = [label for label in labels if label not in beside]
         others = shlex.quote(json.dumps(rest, ensure_ascii=False))
         return (
@@ -108,8 +108,33 @@ def doubt(listing: Listing, paths: list[str], spec: DataSpec) -> str:
 
 def layout_of(listing: Listing) -> str:
     """The value of `layout` that gives this reading, quoted for a shell."""
-    first = _class_folders(listing.entries)[0]
-    return shlex.quote(_layout(first.name.split("/")[:-1], "CLASS", _deepest(first), ""))
+    return shlex.quote(_own_layout(listing))
+
+
+def _own_layout(listing: Listing) -> str:
+    first = _class_folders(listing.entries[:1])[0]
+    return _layout(first.name.split("/")[:-1], "CLASS", _deepest(first), "")
+
+
+def _other_data_sets(listing: Listing) -> list[str]:
+    """If class folders were passed over for a data set with parts in another folder: the layouts of both."""
+    own = _own_layout(listing)
+    home = re.split("PART|CLASS|ANY", own)[0]
+    outside = [path for path, *_ in listing.excluded if not path.startswith(home)]
+    rest = read_folders(outside, "")
+    if len({label for _, label, *_ in rest.entries if not _is_beside(label)}) < 2:
+        return []
+    return [own, *(_rival_layouts(rest)[3:] or [_own_layout(rest)])]
+
+
+def is_batch(name: str) -> bool:
+    """Whether the folder is named for when, where or how its photos were taken."""
+    return _only(BATCH, name) or bool(re.search(r"\d{4}", name))
+
+
+def _is_beside(name: str) -> bool:
+    """Whether the folder is named like something other than a class, such as `masks` or `test_images`."""
+    return _only(BESIDE, name, but=bool(part_named(name)))
 
 
 def _rival_layouts(listing: Listing) -> list[str]:
@@ -157,9 +182,9 @@ def _subclasses(folder: Folder, own: str = "") -> dict[str, list[str]]:
     own = own or folded(folder.name.rpartition("/")[2])
     if len(folder.images) * 4 >= sum(1 for _ in folder.everything()):
         return {}
-    found = {}
+    found: dict[str, list[str]] = {}
     for name, child in folder.children.items():
-        plain = folded(name) == own or part_named(name) or _only(BATCH, name) or re.search(r"\d{4}", name)
+        plain = folded(name) == own or part_named(name) or is_batch(name)
         inner = _subclasses(child, own)
         if plain or (len(inner) > 1 and len(folder.children) == 1):
             found |= {key: [name, *steps] for key, steps in inner.items()}

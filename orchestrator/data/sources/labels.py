@@ -2,12 +2,14 @@
 
 import json
 import posixpath
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 
+from orchestrator.data.sources.files import is_image
 from orchestrator.data.sources.listing import (
     NO_LABEL,
     NO_ROW,
@@ -19,7 +21,6 @@ from orchestrator.data.sources.listing import (
     part_named,
 )
 from orchestrator.data.sources.table import (
-    YES,
     ImageIndex,
     Table,
     UnclearColumn,
@@ -29,13 +30,14 @@ from orchestrator.data.sources.table import (
     part_columns,
     parts,
     plain,
+    yes_or_no,
 )
 from orchestrator.errors import UserError
 from orchestrator.study.source import DataSpec
 from orchestrator.terminal import counted, some
 
 # What spreadsheets, R and pandas write where nothing is known. As a group it would join unrelated plants.
-UNKNOWN_GROUP = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-", "?"}
+UNKNOWN_GROUP = re.compile(r"|na|#?n/a|nan|none|null|-|\?|#[a-z/0]+[!?]")
 UNLABELLED = {"unlabeled", "unlabelled"}
 # Up to this share of rows, a second label or part is a slip. Past it, the tables mean something else.
 MAX_SLIPS = 0.05
@@ -66,7 +68,7 @@ def read_tables(
             tables[0].named(key, heading)
     read = _without_stray_columns(read)
     labelled = any(entry.label for rows in read for entry in rows.found)
-    if read[0].unclear and not labelled and (spec.label_column or not filed or len(tables) == 1):
+    if read[0].unclear and not labelled and (spec.label_column or not filed):
         raise read[0].unclear
     _refuse_disagreement(read)
     entries = _joined(read, {} if labelled else filed or {})
@@ -92,6 +94,17 @@ def read_tables(
     )
 
 
+def _is_remark(cell: str, index: ImageIndex) -> bool:
+    """Whether a last row begins with a word such as `Total`, and not with the name of a missing image."""
+    return not (is_image(cell) or index.find(cell) or re.search(r"\d", cell))
+
+
+def _leaves(cells: list[str]) -> tuple[str, ...]:
+    """The groups that the cells name. pandas writes 12 as 12.0 in a column that has blanks."""
+    known = [folded(cell) for cell in cells if not UNKNOWN_GROUP.fullmatch(cell.lower())]
+    return tuple(f"column {cell.removesuffix('.0')}" for cell in known)
+
+
 def _has(table: Table, heading: str) -> bool:
     return plain(heading) in map(plain, table.header)
 
@@ -101,14 +114,17 @@ def _rows(table: Table, index: ImageIndex, spec: DataSpec, one_of_several: bool)
         heading = getattr(spec, key)
         return [table.named(key, heading)] if heading and heading != "none" and _has(table, heading) else []
 
-    group, part, notes = asked("group_column"), asked("part_column"), []
+    group, part, notes = asked("group_column"), asked("part_column"), list[str]()
     named = [at for at, name in enumerate(table.header) if plain(name) in map(plain, label_headings(spec))]
     if spec.image_column:
         image = table.named("image_column", spec.image_column)
     else:
         taken = named + group + part
         image = image_column(table, index, [at for at in range(len(table.header)) if at not in taken])
-    table = replace(table, rows=[row for row in table.rows if row[image]])
+    rows = [row for row in table.rows if row[image]]
+    while rows and _is_remark(rows[-1][image], index):
+        rows.pop()
+    table = replace(table, rows=rows)
     if not spec.part_column:
         part = part_columns(table, table.others([image, *named, *group]))
     rest, unclear = table.others([image, *group, *part]), None
@@ -134,9 +150,8 @@ def _rows(table: Table, index: ImageIndex, spec: DataSpec, one_of_several: bool)
                 f"'{row[image]}' in {table.name} could be {some(paths)}. "
                 "Write the paths in full, or name the folder of the images as `images`."
             )
-        leaves = tuple(f"column {folded(row[at])}" for at in group if row[at].lower() not in UNKNOWN_GROUP)
         if paths:
-            found.append(Entry(paths[0], label, its_part, leaves))
+            found.append(Entry(paths[0], label, its_part, _leaves([row[at] for at in group])))
         else:
             missing.append(Excluded(row[image], label, NOT_FOUND))
     return Rows(table.name, found, missing, notes, guessed, unclear)
@@ -154,12 +169,16 @@ def _labels(
         return columns, _one_hot(table, columns, notes), False
     usual = columns or table.usual("label_column", among)
     column = table.only("label_column", usual or among)
+    if not usual and table.usual("group_column", [column]):
+        notes.append(
+            f"Read '{table.header[column]}' as the labels, since {table.name} has no other column for them."
+        )
     return [column], [row[column] for row in table.rows], not usual
 
 
 def _combined(table: Table, row: list[str], columns: list[int], flags: set[int]) -> str:
     """One class for each combination: `tomato+rust` from columns of text, `rust+scab` or `none` from flags."""
-    words = [table.header[at] * (row[at].lower() in YES) if at in flags else row[at] for at in columns]
+    words = [table.header[at] * bool(yes_or_no(row[at])) if at in flags else row[at] for at in columns]
     return "+".join(filter(None, words)) or ("none" if any(row[at] for at in flags) else "")
 
 

@@ -80,6 +80,6 @@ def decoded(name: str, encoding: str | None) -> str:
 @lru_cache(maxsize=1024)
 def part_named(name: str) -> str:
     """The part that `Train`, `valid`, `TEST` or `test_set` stands for, or an empty string."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", unicodedata.normalize("NFKC", name))
     parts = {PART_WORDS[word] for word in map(str.lower, words) if word in PART_WORDS}
     return parts.pop() if len(parts) == 1 else ""

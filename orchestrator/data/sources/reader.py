@@ -182,13 +182,20 @@ def _read(contents: Contents, spec: DataSpec) -> Listing:
             raise
         if doubt:
             raise UserError(f"{doubt}\nOr the labels are in a table. {error}") from None
-        tabled = None  # Class folders need no table, and one that lies beside them may hold anything.
+        tabled = None
+        filed.notes.append(f"Read the classes from the folders, and not the table beside them. {error}")
     if tabled is None:
         _refuse_keys(spec, TABLE_KEYS, f"{spec.source} holds no table that names its images")
-    elif asked or len(classes) < 2 or (tabled.entries and doubt and not _same_classes(filed, tabled)):
+    elif asked or len(classes) < 2:
         return tabled
     elif tabled.entries:
-        return _completed(_reconciled(filed, tabled, spec), contents, spec)
+        agree = _same_classes(filed, tabled)
+        if not agree and doubt and not tabled.guessed:
+            return tabled
+        # A column of no usual name can be anything, so it is no rival to folders that look like classes.
+        if not agree and (doubt or not tabled.guessed or all(map(folders.is_batch, classes))):
+            raise UserError(f"{doubt}\n{_folders_or_tables(filed, tabled, spec)}".strip())
+        return _completed(_with_parts_of(tabled, filed), contents, spec)
     if doubt:
         raise UserError(doubt)
     return _completed(filed, contents, spec)
@@ -196,23 +203,29 @@ def _read(contents: Contents, spec: DataSpec) -> Listing:
 
 def _from_tables(contents: Contents, spec: DataSpec, labels: dict[str, str]) -> Listing | None:
     """What the tables among the files say, or None if there is none that could hold labels."""
-    names = [path for path in contents.paths if is_table(path) and "submission" not in path.lower()]
+    names = [
+        path for path in contents.paths if is_table(path) and "submission" not in Path(path).name.lower()
+    ]
     if spec.tables:
         names = sorted({name for pattern in spec.tables for name in _matching(contents.paths, pattern)})
     if not names:
         return None
-    index, tables, errors = contents.index(), list[Table](), []
+    index, tables, errors = contents.index(), list[Table](), dict[str, UserError]()
     for name in names:
         try:
             table = parse(name, contents.read(name), index, spec)
         except NamesNoImage as error:
-            errors.append(error)
+            errors[name] = error
         else:
             if spec.tables or not is_own_output(name, header=table.header):
                 tables.append(table)
     if errors and (spec.tables or not (tables or labels)):
-        raise errors[0]
-    return read_tables(tables, index, spec, labels) if tables else None
+        raise next(iter(errors.values()))
+    if not tables:
+        return None
+    listing = read_tables(tables, index, spec, labels)
+    listing.notes.extend(f"Passed over {name}, which names no image that is there." for name in errors)
+    return listing
 
 
 def _matching(paths: list[str], pattern: str) -> list[str]:
@@ -232,16 +245,18 @@ def _same_classes(filed: Listing, tabled: Listing) -> bool:
     return bool(pairs) and len(pairs) == len(dict(pairs)) == len({label for _, label in pairs})
 
 
-def _reconciled(filed: Listing, tabled: Listing, spec: DataSpec) -> Listing:
+def _folders_or_tables(filed: Listing, tabled: Listing, spec: DataSpec) -> str:
+    tables = shlex.quote(json.dumps(tabled.tables, ensure_ascii=False))
+    return (
+        f"The folders and the tables in {spec.source} give different labels. "
+        f"--set data.layout={folders.layout_of(filed)} reads the folders: {folders.class_counts(filed.entries)}. "
+        f"--set data.tables={tables} reads the tables: {folders.class_counts(tabled.entries)}."
+    )
+
+
+def _with_parts_of(tabled: Listing, filed: Listing) -> Listing:
     """The class folders, with the parts that only the tables beside them give."""
     labels = {entry.path: entry.label for entry in filed.entries}
-    if not _same_classes(filed, tabled) and not tabled.guessed:
-        raise UserError(
-            f"The folders and the tables in {spec.source} give different labels. "
-            f"--set data.layout={folders.layout_of(filed)} reads the folders: {folders.class_counts(filed.entries)}. "
-            f"--set data.tables={shlex.quote(json.dumps(tabled.tables))} reads the tables: "
-            f"{folders.class_counts(tabled.entries)}."
-        )
     if not filed.entries[0].part and {entry.part for entry in tabled.entries} > {"train"}:
         entries = [entry._replace(label=labels.get(entry.path, "")) for entry in tabled.entries]
         return replace(tabled, entries=sorted({entry for entry in entries if entry.label}))

@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 
 from orchestrator.data.sources.files import is_image, is_own_output
@@ -28,7 +29,7 @@ USUAL_NAMES = {
 SURELY_PARTS = re.compile(r"(data|dataset|traintest)?(split|partition)")
 PART_FLAG = re.compile(r"(?:is|in|for)?(train|val|test)(?:ing|id|idation)?(?:set|image)?")
 PART_CELL = re.compile(r"(public|private)?(train|val|test|dev|eval|holdout)[a-z]{0,7}")
-YES, NO = {"1", "1.0", "1,0", "true", "yes", "y", "x"}, {"0", "0.0", "0,0", "false", "no", "n", ""}
+ANSWERS = dict.fromkeys(("true", "yes", "y", "x"), True) | dict.fromkeys(("false", "no", "n", ""), False)
 ROWS_SAMPLED = 2000
 
 
@@ -110,11 +111,11 @@ class Table:
 
     def is_flag(self, column: int) -> bool:
         """Whether the column holds only yes and no, such as 1 and 0."""
-        values = {value.lower() for value in self.values(column)}
-        return values != {""} and values <= YES | NO
+        values = self.values(column)
+        return values != {""} and None not in map(yes_or_no, values)
 
     def ticked(self, row: list[str], columns: Iterable[int]) -> list[str]:
-        return [self.header[at] for at in columns if row[at].lower() in YES]
+        return [self.header[at] for at in columns if yes_or_no(row[at])]
 
 
 def parse(name: str, content: bytes, index: ImageIndex, spec: DataSpec) -> Table:
@@ -254,7 +255,24 @@ def one_hot_columns(table: Table, among: list[int]) -> list[int]:
         return []
     exact = all(len(table.ticked(row, flags)) == 1 for row in table.rows)
     alone = len(flags) + len(table.usual("group_column", set(among) - set(flags))) == len(among)
-    return flags if exact or (alone and not usual) else []
+    if exact or usual or alone:
+        return flags if exact or not usual else []
+    for at in sorted(set(among) - set(flags)):
+        odd = [row[at] for row in table.rows if yes_or_no(row[at]) is None]
+        if 0 < len(odd) <= max(1, len(table.rows) // 20):
+            raise UnclearColumn(
+                f"{table.name} seems to have a column for each class, but '{table.header[at]}' holds '{odd[0]}'. "
+                "Write 0 or 1 there, or name the column of labels with --set data.label_column=NAME."
+            )
+    return []
+
+
+@lru_cache(maxsize=256)
+def yes_or_no(cell: str) -> bool | None:
+    try:
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return ANSWERS.get(cell.lower())
 
 
 def plain(heading: str) -> str:
