@@ -14,7 +14,7 @@ DEMO_VERSION = 2
 SIZE = 96
 PER_CLASS = 120
 
-Colour = tuple[float, float, float]
+Colour = tuple[float, ...]
 GROUNDS: tuple[Colour, ...] = ((112, 88, 66), (142, 136, 140), (176, 160, 132), (70, 62, 58), (110, 122, 140))
 
 
@@ -114,9 +114,7 @@ def _photograph(rng: Generator, blade: np.ndarray, outline: np.ndarray) -> np.nd
     relief = 1 + 0.12 * _noise(rng, 7) + rng.uniform(0.02, 0.08) * _noise(rng, 36) - 0.35 * shadow
     ground = _flat(GROUNDS[rng.integers(len(GROUNDS))]) * _rgb(relief)
     image = cv2.blendLinear(blade, ground, cover, 1 - cover)
-    light = _flat(tuple(rng.uniform(0.94, 1.06, 3).tolist())) * _rgb(
-        rng.uniform(0.8, 1.2) + 0.07 * _noise(rng, 3)
-    )
+    light = _flat(tuple(rng.uniform(0.94, 1.06, 3))) * _rgb(rng.uniform(0.8, 1.2) + 0.07 * _noise(rng, 3))
     return cv2.multiply(image, light, dtype=cv2.CV_8U)
 
 
