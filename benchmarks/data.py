@@ -79,7 +79,7 @@ def work(job: str, folder: str) -> None:
         from orchestrator.study.source import DataSpec
 
         found = catalogue(DataSpec(source=folder))
-        copies = len(found) - int(found.groups.max()) - 1
+        copies = len(found) - int(found.certain_groups.max()) - 1
         if job == "prepare":
             from orchestrator.data.pixels import pixels
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.background import background_test
-from orchestrator.data.catalogue import catalogue_of, refusals
-from orchestrator.data.grouping.hints import group_hints, variant_notes
+from orchestrator.data.catalogue import catalogue_of, guess_notes, how_grouped, refusals
+from orchestrator.data.grouping.contact_sheet import contact_sheet
 from orchestrator.data.sources.listing import NO_LABEL, PARTS
 from orchestrator.data.splits import split
 from orchestrator.data.survey import Survey, survey
@@ -46,12 +46,16 @@ def audit(spec: DataSpec) -> dict[str, Any]:
         "copies": _sets(found, found.families, np.bincount(found.families)[found.families] > 1),
         "double_labels": _sets(found, found.families, found.doubly_labelled),
         "straddling_groups": _sets(
-            found, found.groups, np.isin(found.groups, found.groups[found.straddling])
+            found, found.certain_groups, np.isin(found.certain_groups, found.certain_groups[found.straddling])
         ),
         "straddling_left_out": found.paths(found.straddling),
-        "group_hints": [asdict(hint) for hint in group_hints(found)],
+        "grouping": how_grouped(found),
+        "same_leaf": _sets(found, found.groups, found.guessed),
+        "same_leaf_across_parts": _sets(found, found.groups, found.guessed_across_parts),
+        "contact_sheet": _contact_sheet(found),
+        "group_hints": [asdict(hint) for hint in found.hints()],
         "background": background_test(found),
-        "notes": found.listing.notes + variant_notes(found),
+        "notes": found.listing.notes + guess_notes(found) + found.variant_notes(),
         "refusals": refusals(found) or _split_refusals(found),
     }
 
@@ -112,6 +116,15 @@ def _sets(found: Survey, ids: np.ndarray, chosen: np.ndarray) -> list[list[str]]
     return sorted(map(sorted, sets.values()))
 
 
+def _contact_sheet(found: Survey) -> str | None:
+    """The file that shows the guessed groups or, if there are none, the others."""
+    chosen = found.guessed if found.guessed.any() else np.bincount(found.groups)[found.groups] > 1
+    rows = np.flatnonzero(chosen)
+    return (
+        str(contact_sheet(found.photos[rows], found.groups[rows], found.paths(chosen))) if len(rows) else None
+    )
+
+
 def _split_refusals(found: Survey) -> list[str]:
     try:
         split(catalogue_of(found), Cohort("given") if found.has_parts else Cohort(), seed=0, draw=0)
@@ -143,6 +156,8 @@ def _facts(findings: dict[str, Any]) -> Iterator[str]:
         f"Groups      {findings['groups']:,}, the largest of {counted(findings['largest_group'], 'image')}; "
         f"the leaf is known for {findings['known_leaf_share']:.0%} of the images"
     )
+    if findings["contact_sheet"]:
+        yield f"            To check them by eye, open {findings['contact_sheet']}"
     if test := findings["background"]:
         yield (
             f"Background  border pixels alone score {test['balanced_accuracy']:.1%}, "

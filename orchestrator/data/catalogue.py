@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.grouping.hints import variant_notes
 from orchestrator.data.inspection import SIGNATURE_BYTES
 from orchestrator.data.sources import plantvillage
 from orchestrator.data.sources.listing import NO_LABEL, NOT_FOUND, PARTS, Excluded
@@ -47,6 +46,8 @@ class Catalogue:
     """A row of bytes per image, by which its copies are known even after the file has gone."""
     grouping: str = ""
     """How the groups were found, as a sentence or two for the report."""
+    certain_groups: np.ndarray | None = None
+    """`groups` without the joins that were guessed from the pictures. Only these never straddle given parts."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -58,8 +59,10 @@ class Catalogue:
 
     @cached_property
     def fingerprint(self) -> str:
+        """Identifies the data. Guesses are left out, so that better ones restart no study."""
         given = None if self.given is None else self.given.tolist()
-        return key_of(self.content_key, self.classes, self.labels.tolist(), self.groups.tolist(), given)
+        groups = self.groups if self.certain_groups is None else self.certain_groups
+        return key_of(self.content_key, self.classes, self.labels.tolist(), groups.tolist(), given)
 
     def sample(self, per_class: int) -> "Catalogue":
         """A few images of each class and given part, from as many groups as can be, so that splits work."""
@@ -82,6 +85,7 @@ class Catalogue:
             groups=_numbered(self.groups[rows]),
             given=None if self.given is None else self.given[rows],
             signatures=self.signatures[rows] if len(self.signatures) else self.signatures,
+            certain_groups=None if self.certain_groups is None else _numbered(self.certain_groups[rows]),
         )
 
 
@@ -112,6 +116,8 @@ def catalogue_of(found: Survey) -> Catalogue:
         notes=_notes(found),
         reduced=found.reduced,
         signatures=found.records["signature"][found.rows[order]],
+        grouping=how_grouped(found),
+        certain_groups=_numbered(found.certain_groups[order]),
     )
 
 
@@ -179,7 +185,58 @@ def _notes(found: Survey) -> list[str]:
             f"{sizes[sizes > 1].sum():,} images are copies of {counted(copied, 'picture')}; "
             "a picture and its copies form one group."
         )
-    return notes + variant_notes(found)
+    return notes + guess_notes(found) + found.variant_notes()
+
+
+def how_grouped(found: Survey) -> str:
+    """How the groups were found, for a report."""
+    usable = found.usable
+    copied = np.bincount(found.families[usable], minlength=len(usable))[found.families] > 1
+    named = np.isin(
+        np.arange(len(usable)), [row for alike in found.variants for rows in alike.sets for row in rows]
+    )
+    ways = {
+        "by their leaf ids": found.known_leaf,
+        "as copies of one picture": copied,
+        "by their file names": named,
+        "as probable photos of one leaf, judged within each class by colour, outline, veins and SIFT keypoints": (
+            found.guessed
+        ),
+    }
+    used = [
+        f"{counted(count, 'image')} {how}"
+        for how, chosen in ways.items()
+        if (count := int(chosen[usable].sum()))
+    ]
+    if not used:
+        return "No two images were found to show the same leaf, so each is a group of its own."
+    sizes = np.unique(found.groups[usable], return_counts=True)[1]
+    return (
+        f"The images form {counted(len(sizes), 'group')}, the largest of {counted(int(sizes.max()), 'image')}. "
+        f"Grouped were {'; '.join(used)}."
+    )
+
+
+def guess_notes(found: Survey) -> list[str]:
+    """What was guessed from the pictures, and what that means for given parts."""
+    notes = []
+    if found.guessed.any():
+        notes.append(
+            f"{found.guessed.sum():,} images seem to show the same leaf as another, and are kept together in "
+            f"{counted(len(set(found.groups[found.guessed])), 'group')}. `orchestrate audit` draws a sheet of them."
+        )
+    if (across := found.guessed_across_parts).any():
+        example = {
+            found.parts[row]: found.entries[row].path
+            for row in np.flatnonzero(found.groups == found.groups[across][0])
+        }
+        notes.append(
+            f"{counted(len(set(found.groups[across])), 'group')} of probably one leaf "
+            f"can be found in more than one given part, such as that of {' and '.join(example.values())}. "
+            "Nothing is left out on a guess, so scores on the given parts may be too high. "
+            "A split such as 80/20 keeps each group whole."
+        )
+    return notes
 
 
 def _with_reasons(items: list[Excluded], limit: int = 3) -> str:

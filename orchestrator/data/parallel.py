@@ -6,12 +6,10 @@ script without a `__main__` guard, and die with their process.
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
-T = TypeVar("T")
-R = TypeVar("R")
+from orchestrator.terminal import track
 
 MAX_THREADS = 16
 MAX_CHUNK = 16
@@ -37,3 +35,8 @@ def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]
             yield from waiting.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def ticks(description: str, total: int) -> Generator[int, None, None]:
+    """A progress bar that appears at the first `next` and moves on at each. Close it when the work ends."""
+    yield from track(range(total), description, total)

@@ -1,19 +1,16 @@
 """A catalogue's images, decoded once into one array that every trial maps into memory."""
 
-import io
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from orchestrator.cache import Seal, cached, is_cached, write_array
 from orchestrator.data.catalogue import Catalogue
-from orchestrator.data.images import DECODER_VERSION, Picture, load_image, scale_for
-from orchestrator.data.inspection import read_bytes
+from orchestrator.data.images import DECODER_VERSION
+from orchestrator.data.inspection import read_again
 from orchestrator.data.parallel import in_parallel
 from orchestrator.data.preprocess import preprocess_key, preprocessor
-from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.terminal import counted, track
 
@@ -45,16 +42,6 @@ def _pictures(catalogue: Catalogue, size: int, preprocess: str) -> Callable[[int
     if preprocess != "color" and pixels_cached(catalogue, size, "color"):
         decoded = np.load(pixels(catalogue, size, "color"), mmap_mode="r")
         return lambda row: np.array(decoded[row])
-    return partial(_decoded, catalogue, size)
-
-
-def _decoded(catalogue: Catalogue, size: int, row: int) -> np.ndarray:
-    kept = catalogue.reduced.get(catalogue.digests[row])
-    if kept and kept.exists():
-        picture = Picture.load(kept)
-        if picture.scale == scale_for(picture.width, picture.height, size):
-            return picture.square(size)
-    content, digest = read_bytes(catalogue.files[row])
-    if digest != catalogue.digests[row]:
-        raise UserError(f"{catalogue.files[row]} changed while it was being read. Run the command again.")
-    return load_image(io.BytesIO(content), size)
+    return lambda row: read_again(
+        catalogue.files[row], catalogue.digests[row], size, catalogue.reduced
+    ).square(size)

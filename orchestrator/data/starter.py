@@ -10,7 +10,7 @@ import numpy as np
 
 from orchestrator.data.audit import IMBALANCED_FROM
 from orchestrator.data.catalogue import catalogue, catalogue_of, count_images
-from orchestrator.data.grouping.hints import Hint, group_hints
+from orchestrator.data.grouping.names import Hint
 from orchestrator.data.sources import plantvillage
 from orchestrator.data.splits import split
 from orchestrator.data.survey import survey
@@ -85,7 +85,7 @@ def _measure(spec: DataSpec) -> tuple[np.ndarray, int, bool, Hint | None]:
     cohort = Cohort("given") if found.has_parts else Cohort()
     split(usable, cohort, seed=0, draw=0)
     side = int(np.median(np.maximum(found.column("width"), found.column("height"))))
-    for hint in [] if spec.group_pattern else group_hints(found):
+    for hint in [] if spec.group_pattern else found.hints():
         with suppress(UserError):
             grouped = catalogue(spec.model_copy(update={"group_pattern": hint.group_pattern}))
             split(grouped, cohort, seed=0, draw=0)

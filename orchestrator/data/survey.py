@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.data.grouping.copies import components, find_copies
-from orchestrator.data.grouping.names import Namesakes, variants
-from orchestrator.data.inspection import inspect
+from orchestrator.data.grouping.names import Hint, Namesakes, hints, variant_note, variants
+from orchestrator.data.grouping.same_leaf import join_same_leaves
+from orchestrator.data.inspection import Photos, inspect
 from orchestrator.data.sources.listing import NOT_FOUND, PARTS, Entry, Excluded, Listing
 from orchestrator.data.sources.reader import list_source
 from orchestrator.study.source import DataSpec
@@ -57,17 +58,28 @@ class Survey:
         return np.array([bool(entry.leaves) for entry in self.entries], bool)
 
     @cached_property
+    def photos(self) -> Photos:
+        sizes = np.column_stack([self.column("width"), self.column("height")])
+        return Photos(self.files, self.column("digest"), sizes, self.reduced)
+
+    @cached_property
     def families(self) -> np.ndarray:
         """Equal for copies of one picture."""
-        return find_copies(self.records, self.rows)
+        return find_copies(self.photos, self.records["thumbnail"], self.rows)
 
     @cached_property
     def variants(self) -> list[Namesakes]:
         return variants(self.entries, self.families.tolist()) if self.reads_names else []
 
+    def variant_notes(self) -> list[str]:
+        return [variant_note(self.entries, alike, self.families.tolist()) for alike in self.variants]
+
+    def hints(self) -> list[Hint]:
+        return hints(self.entries, self.certain_groups.tolist())
+
     @cached_property
-    def groups(self) -> np.ndarray:
-        """Equal for images that a chain of copies, variants and shared leaves joins."""
+    def certain_groups(self) -> np.ndarray:
+        """Equal for images that a chain of copies, variants and leaf ids joins."""
         first: dict[object, int] = {}
         pairs = [
             (at, other)
@@ -79,14 +91,34 @@ class Survey:
         return components(len(self.entries), np.array(pairs, int).reshape(-1, 2))
 
     @cached_property
+    def groups(self) -> np.ndarray:
+        """`certain_groups`, joined further where the pictures seem to show one leaf."""
+        groups, rows = self.certain_groups.copy(), np.flatnonzero(self.usable)
+        if not self.listing.synthetic:  # The demo draws every leaf once.
+            facts = (self.labels, groups, self.families, self.known_leaf, self.parts == 0)
+            groups[rows] = join_same_leaves(self.photos[rows], *(column[rows] for column in facts))
+        return groups
+
+    @cached_property
+    def guessed(self) -> np.ndarray:
+        """Images whose group rests on a guess."""
+        return self.usable & _mixed(self.certain_groups, self.groups)
+
+    @cached_property
+    def guessed_across_parts(self) -> np.ndarray:
+        """Images whose group, by a guess, is in more than one given part."""
+        groups = np.where(self.usable, self.groups, len(self.groups))
+        return self.guessed & _mixed(self.parts, groups) & (not self.pooled)
+
+    @cached_property
     def doubly_labelled(self) -> np.ndarray:
-        return _highest(self.labels, self.families) != -_highest(-self.labels, self.families)
+        return _mixed(self.labels, self.families)
 
     @cached_property
     def straddling(self) -> np.ndarray:
-        """Images whose group is also in a more held-out part."""
+        """Images whose certain group is also in a more held-out part."""
         usable = ~self.doubly_labelled & (not self.pooled)
-        return usable & (self.parts < _highest(np.where(usable, self.parts, 0), self.groups))
+        return usable & (self.parts < _highest(np.where(usable, self.parts, 0), self.certain_groups))
 
     @property
     def usable(self) -> np.ndarray:
@@ -113,8 +145,13 @@ def survey(spec: DataSpec, pooled: bool = False) -> Survey:
     return Survey(listing, unreadable, entries, readable, records, rows, reduced, reads_names, pooled)
 
 
+def _mixed(values: np.ndarray, sets: np.ndarray) -> np.ndarray:
+    """For each item, whether its set holds more than one value."""
+    return _highest(values, sets) != -_highest(-values, sets)
+
+
 def _highest(values: np.ndarray, sets: np.ndarray) -> np.ndarray:
     """For each item, the highest value in its set."""
-    highest = np.full(len(values), np.iinfo(np.int64).min)
+    highest = np.full(len(values) + 1, np.iinfo(np.int64).min)
     np.maximum.at(highest, sets, values)
     return highest[sets]

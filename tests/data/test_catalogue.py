@@ -166,13 +166,13 @@ def test_every_change_to_the_data_changes_the_fingerprint(root):
     assert len(set(seen)) == 5
 
 
-def test_a_second_run_reads_nothing_and_a_new_photo_little(tmp_path, opened):
+def test_a_second_run_reads_nothing_and_a_new_photo_only_itself(tmp_path, opened):
     read(write(tmp_path, class_paths(numbers=range(60))))
     opened.clear()
     read(tmp_path)
     assert opened == []
     read(write(tmp_path, ["rust/new.jpg"]))
-    assert 0 < len(opened) < 30
+    assert opened == [str(tmp_path / "rust" / "new.jpg")]
 
 
 def test_the_data_folder_is_never_written_to(root):
@@ -193,3 +193,43 @@ def test_the_demo_is_called_synthetic():
         True,
         4 * len(found.classes),
     )
+
+
+def narrow_leaf(spot):
+    """A blade across white paper. Its one lesion vanishes in a thumbnail."""
+    leaf = Image.new("RGB", (512, 512), (244, 244, 244))
+    ImageDraw.Draw(leaf).polygon([(0, 220), (512, 260), (512, 300), (0, 280)], (72, 98, 28))
+    ImageDraw.Draw(leaf).circle((spot, 250 + spot // 17), 4, (200, 185, 140))
+    return leaf.reduce(2)
+
+
+def test_different_leaves_with_one_thumbnail_are_no_copies(root):
+    for number, spot in enumerate(range(60, 460, 100)):
+        save(narrow_leaf(spot), root / ("rust", "healthy")[number % 2] / f"blade{number}.jpg", quality=90)
+    save(narrow_leaf(60).resize((200, 200)), root / "healthy" / "copy.jpg", quality=60)
+    assert [item.path for item in read(root).excluded] == ["healthy/copy.jpg", "rust/blade0.jpg"]
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        ["rust/{}.jpg", "healthy/{}.jpg"],
+        ["rust/may/{}.jpg", "rust/june/{}.jpg", "healthy/{}.jpg"],
+        ["train/rust/{}.jpg", "test/rust/{}.jpg", "train/healthy/{}.jpg", "test/healthy/{}.jpg"],
+        ["train/rust/{}.jpg", "test/rust/{}.PNG", "train/healthy/{}.jpg", "test/healthy/{}.jpeg"],
+    ],
+)
+def test_names_that_merely_repeat_join_and_drop_nothing(tmp_path, places):
+    paths = [place.format(f"IMG_{number}") for place in places for number in range(100, 106)]
+    for path in paths:
+        save(picture(path), tmp_path / path)
+    assert len(set(read(tmp_path).groups)) == len(paths)
+
+
+def test_a_damaged_batch_of_records_is_made_again(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATE_CACHE", str(tmp_path / "cache"))
+    before = read(root)
+    for name in ("keys", "rows.npy"):
+        (file,) = (tmp_path / "cache" / "inspections").glob(f"*/{name}")
+        file.write_bytes(file.read_bytes()[:-3])
+        assert read(root).fingerprint == before.fingerprint

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.grouping import agreement, with_ids_hidden
 from orchestrator.data.audit import audit
 from orchestrator.data.sources import plantvillage
 from orchestrator.data.splits import split
@@ -41,7 +42,7 @@ def test_chillis_doubly_labelled_photo_is_left_out_and_named(real_images):
     ]
     assert len(found) == 108 and "IMG_5540.JPG" in found.notes[0]
     crops = {path: group for path, group in zip(found.paths, found.groups, strict=True) if "IMG_4575" in path}
-    assert len(crops) > 1 and len(set(crops.values())) == 1 and len(set(found.groups)) > 80
+    assert len(crops) > 1 and len(set(crops.values())) == 1 and len(set(found.groups)) > 70
 
 
 def test_no_known_plantvillage_leaf_straddles_and_none_is_chained_to_another(real_images):
@@ -58,9 +59,21 @@ def test_no_known_plantvillage_leaf_straddles_and_none_is_chained_to_another(rea
     assert len({group for group, leaf in zip(found.groups, leaves, strict=True) if leaf}) == len(
         set(leaves) - {None}
     )
-    assert np.bincount(found.groups).max() == 8
+    assert np.bincount(found.certain_groups).max() == 8
     assert set(found.classes) < set(plantvillage.CLASSES)
     assert read(real_images / "plantvillage" / "raw" / "color").fingerprint == found.fingerprint
+
+
+def test_plantvillages_leaves_are_found_without_their_ids(real_images, tmp_path):
+    found, leaves = with_ids_hidden(real_images / "plantvillage", tmp_path)
+    known = leaves != ""
+    assert (len(found), known.sum()) == (3619, 1106) and np.bincount(found.groups).max() <= 40
+    assert agreement(found.groups[known], leaves[known])["leak"] < 0.2
+    leaked = []
+    for seed in range(5):
+        tested = np.isin(np.arange(len(found)), split(found, Cohort(), seed, 0).test)
+        leaked += np.isin(leaves[known & tested], leaves[known & ~tested]).tolist()
+    assert np.mean(leaked) <= 0.25
 
 
 def test_beans_keeps_its_own_parts(real_images):

@@ -1,10 +1,11 @@
-"""File names that mark several images of one leaf, such as crops, which no comparison of pixels finds."""
+"""File names that mark several images of one leaf: those that are joined, and patterns that would join more."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import PurePosixPath
 
 from orchestrator.data.sources.listing import Entry, part_named
 from orchestrator.data.sources.selection import group_in
@@ -32,21 +33,52 @@ class Namesakes:
     """Rows of one class, which are not all joined already."""
 
 
-def namesakes(entries: list[Entry], apart: list[int], shared: str) -> Namesakes:
-    """For a pattern that is to hold in every class. Rows that are equal in `apart` are joined already."""
-    classes = _by_class(entries, shared, lambda entry: entry.part)
-    return _unjoined(shared, chain(*classes) if all(map(_tells_leaves, classes)) else (), apart)
+@dataclass(frozen=True)
+class Hint:
+    group_pattern: str
+    shared: str
+    groups: int
+    images: int
+    example: list[str]
+
+
+def hints(entries: list[Entry], groups: list[int]) -> list[Hint]:
+    """The patterns that would join images which are in different `groups`, the one that joins most first."""
+    every = [_namesakes(entries, groups, shared) for shared in PATTERNS]
+    return sorted(
+        (_hint(entries, alike, groups) for alike in every if alike.sets), key=lambda hint: -hint.images
+    )
+
+
+def variant_note(entries: list[Entry], alike: Namesakes, apart: list[int]) -> str:
+    hint = _hint(entries, alike, apart)
+    return (
+        f"{hint.images:,} images share {hint.shared}, such as "
+        f"{' and '.join(PurePosixPath(path).name for path in hint.example)}, and are kept together. "
+        "If they show different leaves, set group_pattern: none."
+    )
 
 
 def variants(entries: list[Entry], apart: list[int]) -> list[Namesakes]:
     """The namesakes that are joined without being asked for."""
-    restarting = _restarting(entries)
-    endings = _by_class(entries, ENDING, lambda entry: entry.part if entry.label in restarting else "")
+    endings = _by_class(entries, ENDING, _numbering(entries))
     # Roboflow splits before it augments, so its namesakes in two parts are two photos.
     exports = _by_class(entries, ROBOFLOW, lambda entry: entry.part)
     few = (rows for rows in chain(*filter(_tells_leaves, endings)) if len(rows) <= MOST_ENDINGS)
     found = [_unjoined(ROBOFLOW, chain(*exports), apart), _unjoined(ENDING, few, apart)]
     return [each for each in found if each.sets]
+
+
+def _namesakes(entries: list[Entry], apart: list[int], shared: str) -> Namesakes:
+    """The sets that a pattern finds, if it holds in every class. Rows equal in `apart` are joined already."""
+    classes = _by_class(entries, shared, lambda entry: entry.part)
+    return _unjoined(shared, chain(*classes) if all(map(_tells_leaves, classes)) else (), apart)
+
+
+def _hint(entries: list[Entry], alike: Namesakes, apart: list[int]) -> Hint:
+    example = {apart[row]: entries[row].path for row in alike.sets[0]}
+    images = sum(map(len, alike.sets))
+    return Hint(PATTERNS[alike.shared], alike.shared, len(alike.sets), images, list(example.values())[:2])
 
 
 def _by_class(entries: list[Entry], shared: str, scope: Callable[[Entry], str]) -> list[list[list[int]]]:
@@ -61,22 +93,33 @@ def _by_class(entries: list[Entry], shared: str, scope: Callable[[Entry], str]) 
 
 
 def _tells_leaves(sets: list[list[int]]) -> bool:
-    """A pattern that leaves a class with a few large lumps has found its name or a date."""
+    """Whether a class has enough sets. A pattern that leaves a few large ones has found its name or a date."""
     return len(sets) >= MIN_GROUPS
 
 
-def _restarting(entries: list[Entry]) -> set[str]:
-    """The classes whose numbering starts again in each given part: a name recurs, or says its part."""
-    first: dict[tuple[str, str], str] = {}
-    return {
-        entry.label
-        for entry in entries
-        if entry.part
-        and (
-            first.setdefault((entry.label, _name(entry)), entry.part) != entry.part
-            or part_named(_name(entry))
-        )
-    }
+def _numbering(entries: list[Entry]) -> Callable[[Entry], str]:
+    """Gives the place within which an entry's number is its own: its class, its given part or its folder.
+
+    A class's numbering starts again in each part, or each folder, if a name recurs there or says its part.
+    """
+    parts: dict[tuple[str, str], str] = {}
+    folders: dict[tuple[str, str, str], str] = {}
+    by_part, by_folder = set(), set()
+    for entry in entries:
+        folder, _, name = entry.path.rpartition("/")
+        stem = name.rpartition(".")[0].casefold()
+        if entry.part and (
+            parts.setdefault((entry.label, stem), entry.part) != entry.part or part_named(name)
+        ):
+            by_part.add(entry.label)
+        if folders.setdefault((entry.label, entry.part, stem), folder) != folder:
+            by_folder.add(entry.label)
+
+    def place(entry: Entry) -> str:
+        folder = entry.path.rpartition("/")[0] if entry.label in by_folder else ""
+        return f"{entry.part if entry.label in by_part else ''}/{folder}"
+
+    return place
 
 
 def _unjoined(shared: str, sets: Iterable[list[int]], apart: list[int]) -> Namesakes:
