@@ -152,7 +152,7 @@ class Rank:
         import torch
 
         self.device = self.device or open_gpu(0, self.gpu_share)
-        self.updates = self._updates(job, self.device) if job else iter(())
+        self.updates = self._updates(job) if job else iter(())
         gc.collect()
         torch.cuda.empty_cache()  # For the workers that share the GPU.
 
@@ -212,13 +212,14 @@ class Rank:
 
         self.ranks = PatientContext(rank, size)
 
-    def _updates(self, job: Job, device: torch.device) -> Iterator[Update]:
+    def _updates(self, job: Job) -> Iterator[Update]:
         from orchestrator.training.trial import run_trial
 
         job = self.file_client.localised(job) if self.file_client else job
         self.wait_for_peers()
         store = self.file_client.cached if self.file_client else cached
-        yield from run_trial(job, device, ranks=self.ranks, store=store)
+        assert self.device
+        yield from run_trial(job, self.device, ranks=self.ranks, store=store)
 
 
 class RankGroup:

@@ -147,3 +147,8 @@ machine.this_machine()
 assert "ray" not in sys.modules and ("torch" not in sys.modules or machine._may_have_gpus())
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_ray_can_make_an_actor_of_a_rank():
+    """It evaluates every method's annotations, so none may name what is imported only for type checking."""
+    assert worker.ray.remote(worker.Rank).remote
