@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -131,6 +132,19 @@ def lost_results_as_deaths() -> Iterator[None]:
         task_failed(manager, tracked_actor_task, exception)
 
     with replaced(RayActorManager, "_actor_task_failed", as_death):
+        yield
+
+
+@contextmanager
+def using_prestarted_workers() -> Iterator[None]:
+    """Have Tune make its actors without a runtime environment, which would rule out the workers that Ray has ready.
+
+    That environment holds only variables for other libraries.
+    """
+    from ray.tune.execution.class_cache import _ActorClassCache
+
+    actor_class = cache(ray.remote)
+    with replaced(_ActorClassCache, "get", lambda _, trainable: actor_class(trainable)):
         yield
 
 

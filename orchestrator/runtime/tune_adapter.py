@@ -20,7 +20,11 @@ from orchestrator.runtime.cluster import Demand, NodeWait, live_nodes
 from orchestrator.runtime.file_server import start_file_server
 from orchestrator.runtime.local_ray import require_alive
 from orchestrator.runtime.machine import TrialResources
-from orchestrator.runtime.ray_internals import forget_ended_trials, lost_results_as_deaths
+from orchestrator.runtime.ray_internals import (
+    forget_ended_trials,
+    lost_results_as_deaths,
+    using_prestarted_workers,
+)
 from orchestrator.runtime.worker import Payload, Worker
 from orchestrator.training.job import Job, Update
 
@@ -232,7 +236,7 @@ def run_trials(
     # A group's ranks hold the resources, and the actor that steps them holds none.
     bundles = [{}, *resources.bundles] if resources.ranks > 1 else resources.bundles
     try:
-        with environment_variables(TUNE_SWITCHES), lost_results_as_deaths():
+        with environment_variables(TUNE_SWITCHES), lost_results_as_deaths(), using_prestarted_workers():
             tune.run(
                 Worker,
                 name="sweep",

@@ -76,15 +76,15 @@ def test_a_worker_has_torch_before_its_first_task_and_its_death_is_seen(instance
     assert eventually(lambda: ray_internals.actor_is_dead(actor_id))
 
 
-def test_tune_survives_a_lost_result_and_forgets_ended_trials(instance, monkeypatch):
+def test_tune_takes_plain_workers_survives_a_lost_result_and_forgets_ended_trials(instance, monkeypatch):
     from ray import tune
 
-    kept, errors, get = [], [], ray.get
+    kept, errors, plain, get = [], [], [], ray.get
     losses = [ray.exceptions.OutOfMemoryError("killed by the memory monitor")]
 
     class Done(tune.Trainable):
         def step(self):
-            return {"done": True}
+            return {"done": True, "plain": not ray.get_runtime_context().runtime_env}
 
         def reset_config(self, config):
             return True
@@ -101,6 +101,8 @@ def test_tune_survives_a_lost_result_and_forgets_ended_trials(instance, monkeypa
         result = get(*arguments, **options)
         if isinstance(result, dict) and result.get("done") and len(kept) == 8 and losses:
             raise losses.pop()
+        if isinstance(result, dict) and "plain" in result:
+            plain.append(result["plain"])
         return result
 
     monkeypatch.setattr(ray, "get", losing)
@@ -111,8 +113,9 @@ def test_tune_survives_a_lost_result_and_forgets_ended_trials(instance, monkeypa
         "reuse_actors": True,
         "raise_on_failed_trial": False,
     }
-    with ray_internals.lost_results_as_deaths():
+    with ray_internals.lost_results_as_deaths(), ray_internals.using_prestarted_workers():
         tune.run(Done, scheduler=Forgetful(), storage_path=str(instance[0]), verbose=0, **options)
+    assert plain and all(plain)
     assert len(errors) == 1 and len(kept) == 8 and max(kept) <= 2
 
 
