@@ -1,6 +1,9 @@
 """Other photos of one leaf, found from the pictures alone."""
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +19,8 @@ from orchestrator.data.grouping.same_leaf import MIN_GROUPS, Joiner
 from orchestrator.data.splits import split
 from orchestrator.study.cohort import Cohort
 from tests.data.pictures import grouped_names, read, save, spec
+
+ROOT = Path(__file__).parents[2]
 
 
 def shoot(root, leaves, shots, folder=lambda leaf, shot: "ab"[leaf % 2]):
@@ -82,8 +87,23 @@ def test_names_order_and_cache_do_not_change_the_groups(reshot, tmp_path, monkey
     assert read(tmp_path / "data").groups.tolist() == before.groups.tolist()
 
 
-def test_guesses_change_neither_the_fingerprint_nor_the_order(reshot, monkeypatch):
+def test_an_older_processor_describes_the_photos_alike(reshot, tmp_path):
+    def descriptions(cache, **variables):
+        code = f"from tests.data.pictures import read; read({str(reshot)!r}, per_class=6)"
+        variables |= {"ORCHESTRATE_CACHE": str(tmp_path / cache)}
+        subprocess.run([sys.executable, "-c", code], env=os.environ | variables, cwd=ROOT, check=True)
+        return sorted(file.read_bytes() for file in (tmp_path / cache).glob("descriptions/*/rows.npy"))
+
+    assert (
+        descriptions("new")
+        == descriptions("old", OPENCV_CPU_DISABLE="AVX512-SKX,AVX2,FMA3,AVX", OPENCV_IPP="sse42")
+        != []
+    )
+
+
+def test_guesses_change_neither_the_fingerprint_nor_the_order(reshot, tmp_path, monkeypatch):
     found = read(reshot)
+    monkeypatch.setenv("ORCHESTRATE_CACHE", str(tmp_path))
     monkeypatch.setattr(same_leaf, "MIN_SIDE", 1000)
     plain = read(reshot)
     assert len(set(found.groups)) < len(set(plain.groups)) == len(plain)

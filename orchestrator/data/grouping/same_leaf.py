@@ -4,6 +4,7 @@ These joins are guesses. A missed one inflates a score, while a wrong one only m
 made readily, within limits that keep every class splittable. No image is ever left out because of one.
 """
 
+import hashlib
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -41,6 +42,20 @@ def join_same_leaves(
     train: np.ndarray,
 ) -> np.ndarray:
     """`groups`, joined further. `known` marks the photos with a leaf id, and `train` those that may be trained on."""
+    facts = (labels, groups, families, known, train)
+    digest = hashlib.sha256(b"".join(column.tobytes() for column in (photos.digests, *facts))).hexdigest()
+    name = key_of(VERSION, DECODER_VERSION, digest) + ".npy"
+    return np.load(cached("groups", name, lambda path: np.save(path, _joined(photos, *facts))))
+
+
+def _joined(
+    photos: Photos,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    families: np.ndarray,
+    known: np.ndarray,
+    train: np.ndarray,
+) -> np.ndarray:
     joiner = Joiner(labels, groups, known, train)
     by_content = np.lexsort((photos.digests, labels))
     by_content = by_content[photos.sizes[by_content].max(axis=1) >= MIN_SIDE]
@@ -141,14 +156,21 @@ def _matches(photos: Photos, classes: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _match(photos: Photos, progress: Iterator[int], path: Path) -> None:
+    import cv2
     from threadpoolctl import threadpool_limits
 
     from orchestrator.data.grouping import appearance, matching
 
     def describe(row: int, _: Path) -> np.ndarray:
+        # OpenCV's code for each processor rounds in its own way. Part of this switch is per thread.
+        cv2.setUseOptimized(False)
         return matching.describe(photos.picture(row, appearance.SIDE))
 
     keys = photos.digests.astype(str).tolist()
     descriptions = RowCache("descriptions", (VERSION, DECODER_VERSION), matching.DESCRIPTION, keys)
-    with threadpool_limits(1):  # Every core has a thread of ours already.
-        np.save(path, matching.find_matches(descriptions.read(describe, progress)))
+    optimized = cv2.useOptimized()
+    try:
+        with threadpool_limits(1):  # Every core has a thread of ours already.
+            np.save(path, matching.find_matches(descriptions.read(describe, progress)))
+    finally:
+        cv2.setUseOptimized(optimized)
