@@ -28,7 +28,7 @@ def audit(
     sets: DataKeys = None,
     as_json: Annotated[bool, Option("--json", help="Print every finding as JSON.")] = False,
 ) -> None:
-    """Say what is in a data set and what is wrong with it."""
+    """Say what is in a data set and what is wrong with it, and draw a contact sheet of its groups."""
     from orchestrator.data import audit as auditing
     from orchestrator.terminal import printable
 

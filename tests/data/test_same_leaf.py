@@ -78,6 +78,13 @@ def test_an_edited_photo_joins_its_original(tmp_path, change):
     assert grouped_names(read(tmp_path)) == [{"4-0.jpg", "edited.jpg"}]
 
 
+def test_blank_and_oddly_shaped_pictures_are_no_trouble(tmp_path):
+    for number, size in enumerate([(128, 128), (2000, 3), (1, 300), (64, 64)] * 2):
+        save(Image.new("RGB", size, (0, 36 * number, 0)), tmp_path / "blank" / f"{number}.png")
+        save(leaf_photo(number, 0).resize(size), tmp_path / "leaves" / f"{number}.png")
+    assert len(set(read(tmp_path).groups)) == 16
+
+
 def test_names_order_and_cache_do_not_change_the_groups(reshot, tmp_path, monkeypatch):
     before = read(reshot)
     for number, path in enumerate(np.random.default_rng(0).permutation(sorted(reshot.glob("*/*")))):
@@ -94,11 +101,8 @@ def test_an_older_processor_describes_the_photos_alike(reshot, tmp_path):
         subprocess.run([sys.executable, "-c", code], env=os.environ | variables, cwd=ROOT, check=True)
         return sorted(file.read_bytes() for file in (tmp_path / cache).glob("descriptions/*/rows.npy"))
 
-    assert (
-        descriptions("new")
-        == descriptions("old", OPENCV_CPU_DISABLE="AVX512-SKX,AVX2,FMA3,AVX", OPENCV_IPP="sse42")
-        != []
-    )
+    old = descriptions("old", OPENCV_CPU_DISABLE="AVX512-SKX,AVX2,FMA3,AVX", OPENCV_IPP="sse42")
+    assert len(old) == 2 and old == descriptions("new")
 
 
 def test_guesses_change_neither_the_fingerprint_nor_the_order(reshot, tmp_path, monkeypatch):

@@ -168,9 +168,11 @@ def _match(photos: Photos, progress: Iterator[int], path: Path) -> None:
 
     keys = photos.digests.astype(str).tolist()
     descriptions = RowCache("descriptions", (VERSION, DECODER_VERSION), matching.DESCRIPTION, keys)
-    optimized = cv2.useOptimized()
+    optimized, threads = cv2.useOptimized(), cv2.getNumThreads()
     try:
-        with threadpool_limits(1):  # Every core has a thread of ours already.
+        cv2.setNumThreads(1)  # Every core has a thread of ours already.
+        with threadpool_limits(1):
             np.save(path, matching.find_matches(descriptions.read(describe, progress)))
     finally:
         cv2.setUseOptimized(optimized)
+        cv2.setNumThreads(threads)
