@@ -20,6 +20,7 @@ from PIL import Image
 from torch.nn.functional import cross_entropy
 from torchvision import datasets, transforms
 
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import Recipe
 from orchestrator.training import precision
 from orchestrator.training.allocator import keep_freed_pages
@@ -69,7 +70,7 @@ def ours(model: str, size: int, batch: int, images: int, folder: Path) -> Callab
     np.save(folder / "pixels.npy", pictures(size))
     recipe = Recipe(model=model, init="scratch", image_size=size, batch_size=batch, micro_batch=batch)
     rows, labels = np.arange(images) % DISTINCT, np.arange(DISTINCT) % CLASSES
-    recipe = recipe.with_default_rates(batch_norm=False)
+    recipe = Defaults().resolve(recipe, batch_norm=False)
     job = Job(recipe, 0, CLASSES, labels, folder / "pixels.npy", rows, rows[:2], resident_bytes=np.inf)
     _, trainer = start(job, DEVICE)
     return lambda: list(trainer._train(np.random.default_rng(0)))

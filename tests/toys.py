@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import orchestrator
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import Recipe
 from orchestrator.study.writer import as_yaml
 from orchestrator.training.job import Job
@@ -40,11 +41,15 @@ def toy_study(data, train=(), **keys):
     return study | {"train": {key: value for key, value in (TINY | dict(train)).items() if key not in varied}}
 
 
+def resolved(**settings):
+    return Defaults().resolve(Recipe(**{"micro_batch": 64} | settings), batch_norm=True)
+
+
 def toy_job(folder, settings=(), count=48, **fields):
     random, labels = np.random.default_rng(0), np.arange(count) % 3
     pixels = folder / f"{folder.name}-{count}.npy"
     np.save(pixels, np.stack([picture(label, random) for label in labels]))
-    recipe = Recipe(**TINY | {"micro_batch": 64} | dict(settings)).with_default_rates(batch_norm=True)
+    recipe = resolved(**TINY | dict(settings))
     rows = np.arange(count)
     return Job(recipe, 1, 3, labels, pixels, rows[:-18], rows[-18:-9], **{"test": rows[-9:]} | fields)
 
@@ -56,7 +61,10 @@ def finish(job, **options):
 
 
 def numbers(epochs):
-    return [(epoch.train_loss, epoch.val_loss, epoch.val_accuracy, epoch.lr) for epoch in epochs]
+    return [
+        (epoch.train_loss, epoch.validation["loss"], epoch.validation["accuracy"], epoch.lr)
+        for epoch in epochs
+    ]
 
 
 def sweep_here(study, out, worker=lambda job: run_trial(job, CPU), **options):

@@ -2,11 +2,12 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from orchestrator.errors import did_you_mean
+from orchestrator.study.code import CodeRef
 from orchestrator.study.cohort import Cohort, normal_split
 
 PREPROCESSORS = (
@@ -43,7 +44,7 @@ def _timm_name(name: str) -> str:
 
 
 def _preprocessor(name: str) -> str:
-    if name.rpartition(":")[0].endswith(".py"):
+    if CodeRef.parse(name):
         return name
     if name.lower() not in PREPROCESSORS:
         raise ValueError(
@@ -99,6 +100,8 @@ def _augmentation(value: Any) -> Any:
 
 
 class Recipe(Settings):
+    """A setting that is added must default to what trials did before it, since stored recipes lack it."""
+
     model: Annotated[str, Field(min_length=1), AfterValidator(_timm_name)] = "efficientnet_b0"
     init: Annotated[Literal["transfer", "scratch"], Word] = "transfer"
     weights: str | None = None
@@ -120,7 +123,7 @@ class Recipe(Settings):
     lr: Positive | None = None
     head_lr_scale: Positive | None = None
     momentum: Share = 0.9
-    weight_decay: Amount = 0.01
+    weight_decay: Amount | None = None
     dropout: Share = 0.2
     l1: Amount = 0.0
     l2: Amount = 0.0
@@ -140,24 +143,26 @@ class Recipe(Settings):
         return AUGMENTATIONS[self.augment] if isinstance(self.augment, str) else self.augment
 
     @property
-    def code(self) -> Path | None:
-        """The user's own preprocessing file, if there is one."""
-        return None if self.preprocess in PREPROCESSORS else Path(self.preprocess.rpartition(":")[0])
+    def code(self) -> dict[str, CodeRef]:
+        """The user's own functions, by the setting that names each."""
+        return {name: ref for name, value in self if name != "weights" and (ref := CodeRef.parse(value))}
 
-    def with_default_rates(self, batch_norm: bool) -> "Recipe":
-        """Fill in the rates that were left open. Networks without batch norm (VGG, ViT) need lower ones."""
-        fine_tuning = self.init == "transfer" and not self.freeze
-        if self.freeze:
-            wide_head = self.head == "dense" or (self.head == "original" and self.model.startswith("vgg"))
-            lr = 1e-4 if wide_head else 1e-2
-        else:
-            lr = (1e-3 if fine_tuning else 3e-3) if batch_norm else 1e-4
-        lr *= 10 if self.optimizer == "sgd" else 1
-        scale = 10.0 if fine_tuning and self.head != "dense" else 1.0
-        return self.replace(lr=self.lr or lr, head_lr_scale=self.head_lr_scale or scale)
+    def replace(self, **settings: Any) -> Self:
+        return self.model_validate(self.model_dump() | settings)
 
-    def replace(self, **settings: Any) -> "Recipe":
-        return Recipe.model_validate(self.model_dump() | settings)
+    def plain(self, name: str) -> Any:
+        """One setting's value, as a study file writes it."""
+        return self.model_dump(mode="json", include={name})[name]
+
+
+class ResolvedRecipe(Recipe):
+    """A recipe with nothing left open, as a trial is given it."""
+
+    image_size: Annotated[Whole, Field(ge=16, le=2048)]
+    micro_batch: Batch
+    lr: Positive
+    head_lr_scale: Positive
+    weight_decay: Amount
 
 
 @cache

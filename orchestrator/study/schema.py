@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
+from orchestrator.metrics import SELECTING
 from orchestrator.study.recipe import Amount, Count, Positive, Settings, Whole, Word
 from orchestrator.study.source import DataSpec
 
-Metric = Literal["accuracy", "macro_f1", "loss"]
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"\s*([0-9]*\.?[0-9]+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)\s*"
 
@@ -61,7 +61,7 @@ class Study(Settings):
     overrides: list[Override] = Field(default_factory=list)
     trials: Count | None = None
     repeats: Annotated[Whole, Field(ge=0, le=1000)] = 3
-    metric: Annotated[Metric, Word] = "accuracy"
+    metric: Annotated[Literal[SELECTING], Word] = "accuracy"  # type: ignore[valid-type]
     sampler: Annotated[Literal["tpe", "random", "grid"], Word] = "tpe"
     pruner: Annotated[Literal["halving", "median", "hyperband", "none"], Word] = "halving"
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0

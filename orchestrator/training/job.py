@@ -1,35 +1,46 @@
 """What a worker is given, and what it sends back. Importing this needs no torch."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from orchestrator.study.recipe import Recipe
-from orchestrator.study.schema import Metric
-from orchestrator.training.metrics import selection_key
+from orchestrator.metrics import Predictions, Scores, SelectionKey, selection_key
+from orchestrator.study.recipe import ResolvedRecipe
 
-SelectionKey = tuple[float, float]
 ANY_SCORE = (-np.inf, -np.inf)
 CHECKPOINT_SECONDS = 60.0
-# Errors that begin so may be the machine's fault, so the next run tries those trials again.
 OUT_OF_MEMORY, WORKER_DIED = "out of GPU memory", "its worker died"
+_MACHINE_FAULTS = re.compile(
+    rf"^({OUT_OF_MEMORY}|{WORKER_DIED}|Dist(Backend|Network|Store)?Error)"
+    r"|(CUDNN|CUBLAS|CUSOLVER|CUSPARSE)_STATUS_(ALLOC_FAILED|NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED)"
+    r"|CUFFT_ALLOC_FAILED|CUDA error|NCCL (error|communicator)|gloo/transport"
+    r"|can't allocate memory|not enough memory|bad_alloc",
+    re.IGNORECASE,
+)
+
+
+def is_machine_fault(error: str) -> bool:
+    """Whether a failure, given as `Type: message`, lies with the machine. Such a trial is tried again."""
+    return bool(_MACHINE_FAULTS.search(error))
 
 
 @dataclass(frozen=True)
 class Job:
-    recipe: Recipe
-    """With nothing left open: rates, image size and micro batch are all numbers."""
+    recipe: ResolvedRecipe
     seed: int
     classes: int
     labels: np.ndarray
     pixels: Path
     train: np.ndarray
     validation: np.ndarray
+    """Without any, the last epoch is the one that is kept, and `temperature` calibrates it."""
     test: np.ndarray | None = None
     """Search trials are not told which the test images are."""
-    metric: Metric = "accuracy"
+    metric: str = "accuracy"
+    temperature: float = 1.0
     weights: str | None = None
     weights_key: str = ""
     checkpoint: bytes | None = None
@@ -42,31 +53,20 @@ class Job:
     resident_bytes: float = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Epoch:
     epoch: int
     train_loss: float
     train_accuracy: float
-    val_loss: float
-    val_accuracy: float
-    val_macro_f1: float
+    validation: Scores
+    """By metric. Empty where a trial has no validation images."""
     lr: float
     seconds: float
     ended: float
 
     def selection_key(self, metric: str) -> SelectionKey:
-        return selection_key(metric, self.val_accuracy, self.val_macro_f1, self.val_loss)
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """One entry per test image."""
-
-    rows: np.ndarray
-    predicted: np.ndarray
-    confidence: np.ndarray
-    """Of the predicted class, after calibration."""
-    loss: np.ndarray
+        """Higher is better. Without validation images, that is the later epoch."""
+        return selection_key(metric, self.validation) if self.validation else (self.epoch, 0)
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,11 @@ class Outcome:
     details: str = ""
     parameters: int | None = None
     temperature: float = 1.0
-    predictions: Predictions | None = None
+    predictions: dict[str, Predictions] = field(default_factory=dict)
+    """Of a complete trial, by set: `validation` and `test`."""
     model: bytes | None = None
+    micro_batch: int | None = None
+    """What the recipe's was lowered to, if memory ran out."""
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """The one training loop. It yields; the caller logs, saves and stops."""
 
 import copy
-import math
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -13,15 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.hashing import seed_of
+from orchestrator.metrics import SELECTING, Predictions, scores
 from orchestrator.training import precision
 from orchestrator.training.augment import draw
 from orchestrator.training.averaging import Average
+from orchestrator.training.checkpoint import CHECKPOINT_VERSION, upgraded
 from orchestrator.training.cpu_kernels import CpuKernels
 from orchestrator.training.distributed import SINGLE_RANK, DistributedContext, accumulating
 from orchestrator.training.folding import fold_batch_norms
 from orchestrator.training.inputs import Images, Inputs, chunks, upload
 from orchestrator.training.job import Epoch, Job
-from orchestrator.training.metrics import scores
 from orchestrator.training.optimizers import Schedule, optimizer_for
 
 # Far above anything that a learning network reaches. Normalisation can keep a wrecked one finite.
@@ -50,7 +50,7 @@ class Trainer:
         self.job, self.recipe, self.inputs, self.device = job, job.recipe, inputs, device
         self.network, self.head = network.to(device), head
         self.ranks, self.parallel = ranks, ranks.parallel(self.network)
-        self.piece = int(job.recipe.micro_batch)
+        self.piece = job.recipe.micro_batch
         self.batches = len(chunks(job.train, job.recipe.batch_size))
         self.optimizer = optimizer_for(job.recipe, network, head)
         self.schedule = Schedule(job.recipe, self.optimizer, self.batches * job.recipe.epochs)
@@ -89,7 +89,7 @@ class Trainer:
     def _train(self, random: np.random.Generator) -> Generator[int, None, dict[str, float]]:
         self.network.train()
         totals = torch.zeros(2, device=self.device)
-        losses = [epoch.val_loss for epoch in self.history]
+        losses = [epoch.validation.get("loss", epoch.train_loss) for epoch in self.history]
         batches = chunks(random.permutation(self.job.train), self.recipe.batch_size)
         for step, batch in enumerate(batches, start=len(self.history) * self.batches):
             factor = self.schedule.apply(step, losses)
@@ -97,7 +97,7 @@ class Trainer:
             self._step(step)
             yield len(batch)
         loss, accuracy = (self.ranks.summed(totals) / len(self.job.train)).tolist()
-        return {"train_loss": loss, "train_accuracy": accuracy, "lr": factor * (self.recipe.lr or 0)}
+        return {"train_loss": loss, "train_accuracy": accuracy, "lr": factor * self.recipe.lr}
 
     def _accumulate(self, batch: np.ndarray, draws: np.ndarray) -> Tensor:
         """The gradients of the whole batch. Returns this rank's part of the summed loss and of the hits."""
@@ -139,22 +139,16 @@ class Trainer:
                 judged = self.average.settled(self.inputs, random.permutation(self.job.train), self.piece)
             self.ranks.align_statistics(judged)
             logits = self.logits(judged, self.job.validation)
-        truth = self.job.labels[self.job.validation]
-        loss = functional.cross_entropy(logits, torch.from_numpy(truth)).item()
         largest = max(weight.abs().max().item() for weight in self.head.parameters())
-        if not (trained["train_loss"] < DIVERGED and largest < DIVERGED and math.isfinite(loss)):
+        if not (trained["train_loss"] < DIVERGED and largest < DIVERGED and logits.isfinite().all()):
             raise Diverged(
                 f"diverged in epoch {len(self.history) + 1} at lr {self.recipe.lr:g}; try a lower lr"
             )
-        found, now = scores(truth, logits.argmax(1).numpy(), self.job.classes), self.ranks.now()
+        rows, now = self.job.validation, self.ranks.now()
+        said = Predictions.from_logits(rows, self.job.labels[rows], logits.numpy())
+        found = scores(self.job.labels[rows], said, SELECTING) if len(rows) else {}
         epoch = Epoch(
-            epoch=len(self.history) + 1,
-            val_loss=loss,
-            val_accuracy=found["accuracy"],
-            val_macro_f1=found["macro_f1"],
-            seconds=now - started,
-            ended=now,
-            **trained,
+            epoch=len(self.history) + 1, validation=found, seconds=now - started, ended=now, **trained
         )
         self.history.append(epoch)
         if self.best is epoch:
@@ -166,7 +160,7 @@ class Trainer:
         share, logits = self.ranks.share(len(rows)), torch.zeros(len(rows), self.job.classes)
         network.eval()
         if len(rows[share]):
-            piece, area = self.piece, (self.recipe.image_size or 0) ** 2
+            piece, area = self.piece, self.recipe.image_size**2
             if self.images_on_cpu:
                 piece = min(piece, max(SCORED_AT_ONCE // area, 2))
                 network = self._folded(network) if len(rows[share]) * area >= WORTH_FOLDING else network
@@ -175,18 +169,19 @@ class Trainer:
         return self.ranks.summed(logits)
 
     def _folded(self, network: nn.Module) -> nn.Module:
-        assert self.recipe.image_size
         with precision.mixed(self.device, None):
             return fold_batch_norms(copy.deepcopy(network), self.recipe.image_size)
 
     def state_dict(self) -> dict[str, Any]:
         """Valid between epochs."""
         return {name: part.state_dict() for name, part in self._stateful().items()} | {
+            "version": CHECKPOINT_VERSION,
             "history": [asdict(epoch) for epoch in self.history],
             "best": (self.best_weights, self.best_logits),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = upgraded(state)
         for name, part in self._stateful().items():
             if state[name]:  # A scaler that was not needed has no state, and the next card may need one.
                 part.load_state_dict(state[name])

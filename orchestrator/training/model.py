@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.errors import UserError
-from orchestrator.study.recipe import Recipe
+from orchestrator.study.recipe import ResolvedRecipe
 from orchestrator.training.separable import convert_inception
 
 
@@ -60,9 +60,8 @@ class Classifier(nn.Module):
         return self
 
 
-def build(recipe: Recipe, classes: int, weights: str | None = None, seed: int = 0) -> Classifier:
+def build(recipe: ResolvedRecipe, classes: int, weights: str | None = None, seed: int = 0) -> Classifier:
     """`weights` is the file of a pretrained timm model; without it, the network starts from `seed`."""
-    assert recipe.image_size
     arguments = (recipe.model, recipe.head, recipe.separable, recipe.image_size, weights)
     if weights:
         backbone, dense_layers = _pretrained(*arguments)
@@ -106,9 +105,8 @@ def _backbone(
 _pretrained = lru_cache(maxsize=2)(_backbone)
 
 
-def unloaded(recipe: Recipe) -> list[str]:
+def unloaded(recipe: ResolvedRecipe) -> list[str]:
     """The tensors that the recipe's `weights` leave random. timm skips them in silence once the classes differ."""
-    assert recipe.image_size
     loads = []
     for seed in range(2):
         torch.manual_seed(seed)
@@ -120,7 +118,7 @@ def unloaded(recipe: Recipe) -> list[str]:
 
 
 def _head(
-    recipe: Recipe, shape: tuple[int, ...], dense_layers: nn.Module | None, classes: int
+    recipe: ResolvedRecipe, shape: tuple[int, ...], dense_layers: nn.Module | None, classes: int
 ) -> nn.Sequential:
     width, rate = math.prod(shape), recipe.dropout
     layers: list[nn.Module] = []

@@ -1,15 +1,24 @@
-"""The networks that an arm needs, looked up and checked before anything is trained."""
+"""The networks that an arm needs, looked up and checked before anything is trained.
 
-from dataclasses import dataclass
+What is found out is cached, since finding out means importing timm.
+"""
 
+import json
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from orchestrator.cache import cached
 from orchestrator.data.preprocess import preprocessor
-from orchestrator.errors import UserError
-from orchestrator.hashing import stored_digest
-from orchestrator.study.arms import Arm, expand
-from orchestrator.study.document import Document
-from orchestrator.study.recipe import Recipe
-from orchestrator.study.schema import Study
-from orchestrator.training.model_info import ModelInfo, UnusableSetting, facts, require_model
+from orchestrator.errors import UnusableSetting, UserError
+from orchestrator.hashing import key_of, stored_digest
+from orchestrator.study.recipe import STRUCTURAL, Recipe
+from orchestrator.terminal import say
+from orchestrator.training.model_info import ModelInfo
+
+INFO_VERSION = 3
+_say_once = cache(say)
 
 
 @dataclass(frozen=True)
@@ -21,10 +30,12 @@ class ModelSpec:
     """Identifies the starting weights; empty from scratch."""
 
 
-Arms = list[tuple[Arm, list[ModelSpec]]]
-
-
-def network(recipe: Recipe) -> ModelSpec:
+def model_spec(recipe: Recipe) -> ModelSpec:
+    """Raises UnusableSetting if the recipe's network cannot be built or trained, or its pixels cannot be made."""
+    try:
+        preprocessor(recipe.preprocess)
+    except UserError as error:
+        raise UnusableSetting("preprocess", str(error)) from None
     transfer = recipe.init == "transfer"
     if recipe.freeze and not transfer:
         raise UnusableSetting(
@@ -35,43 +46,23 @@ def network(recipe: Recipe) -> ModelSpec:
             "freeze", "the separable layers would keep their random weights. Remove freeze."
         )
     own = stored_digest(recipe.weights) if transfer and recipe.weights else ""
-    found = facts(recipe, own)
-    key = (own or found.hub_id or found.url or "") if transfer else ""
+    info = model_info(recipe, own)
+    key = (own or info.hub_id or info.url or "") if transfer else ""
     if transfer and not key:
         problem = (
             f"timm has no pretrained weights for {recipe.model}. Use init: scratch, or give weights: FILE."
         )
         raise UnusableSetting("model", problem)
-    return ModelSpec(recipe.model_copy(update={"image_size": found.image_size}), found, key)
+    return ModelSpec(recipe.model_copy(update={"image_size": info.image_size}), info, key)
 
 
-def checked_specs(arm: Arm, written: Document) -> list[ModelSpec]:
-    try:
-        for recipe in arm.variants():
-            _load_preprocessing(recipe)
-        return [network(recipe) for recipe in arm.variants()]
-    except UnusableSetting as error:
-        raise written.error(arm.places.get(error.setting, ()), f"in the arm '{arm.name}', {error}") from None
+def model_info(recipe: Recipe, weights_key: str = "") -> ModelInfo:
+    def find_out(path: Path) -> None:
+        _say_once(f"Trying out {recipe.model} ...")
+        from orchestrator.training.model_check import check_model
 
+        path.write_text(json.dumps(asdict(check_model(recipe))))
 
-def checked_arms(study: Study, written: Document, has_parts: bool) -> tuple[str, Arms]:
-    """The default split, and each arm with its networks."""
-    default_split = "given" if has_parts else "80/20"
-    arms = [(arm, checked_specs(arm, written)) for arm in expand(study, written, default_split)]
-    models = {arm.recipe.model for arm, _ in arms} | set(study.compare.get("model", ()))
-    for number, override in enumerate(study.overrides):
-        # One that matches no arm may be left over from a wider study, but a misspelt one would be lost in silence.
-        for model in sorted(set(override.when.get("model", ())) - models):
-            place = ("overrides", number, "when", "model")
-            try:
-                require_model(model)
-            except UnusableSetting as error:
-                raise written.error(place, str(error)) from None
-    return default_split, arms
-
-
-def _load_preprocessing(recipe: Recipe) -> None:
-    try:
-        preprocessor(recipe.preprocess)
-    except UserError as error:
-        raise UnusableSetting("preprocess", str(error)) from None
+    network = recipe.model_dump(include={*STRUCTURAL} - {"init", "weights", "preprocess"})
+    name = key_of(INFO_VERSION, version("timm"), network, weights_key) + ".json"
+    return ModelInfo(**json.loads(cached("models", name, find_out).read_bytes()))

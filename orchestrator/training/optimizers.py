@@ -6,16 +6,15 @@ from itertools import chain
 import torch
 from torch import nn, optim
 
-from orchestrator.study.recipe import Recipe
+from orchestrator.study.recipe import ResolvedRecipe
 
 WARM_UP_SHARE = 0.1
 PLATEAU_PATIENCE = 3
 PLATEAU_FACTOR = 0.2
 
 
-def optimizer_for(recipe: Recipe, network: nn.Module, head: nn.Module) -> optim.Optimizer:
+def optimizer_for(recipe: ResolvedRecipe, network: nn.Module, head: nn.Module) -> optim.Optimizer:
     """Biases and normalisation layers are not decayed."""
-    assert recipe.lr and recipe.head_lr_scale
     fresh = set(head[-1].parameters() if recipe.head == "original" else head.parameters())  # type: ignore[index]
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for parameter in network.parameters():
@@ -38,7 +37,7 @@ def optimizer_for(recipe: Recipe, network: nn.Module, head: nn.Module) -> optim.
 class Schedule:
     """The factor on every group's rate. `plateau` watches the validation loss."""
 
-    def __init__(self, recipe: Recipe, optimizer: optim.Optimizer, steps: int) -> None:
+    def __init__(self, recipe: ResolvedRecipe, optimizer: optim.Optimizer, steps: int) -> None:
         self.kind, self.optimizer, self.steps = recipe.schedule, optimizer, steps
         self.rates = [group["lr"] for group in optimizer.param_groups]
 

@@ -4,7 +4,6 @@ import io
 import time
 import traceback
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import safetensors.torch
@@ -14,11 +13,12 @@ from torch.nn import functional
 
 from orchestrator.cache import cached
 from orchestrator.errors import UserError
+from orchestrator.metrics import Predictions
 from orchestrator.training import precision
 from orchestrator.training.distributed import SINGLE_RANK, DistributedContext
 from orchestrator.training.features import Store, features
 from orchestrator.training.inputs import Images
-from orchestrator.training.job import OUT_OF_MEMORY, Epoch, Job, Outcome, Predictions, Update
+from orchestrator.training.job import OUT_OF_MEMORY, Epoch, Job, Outcome, Update, is_machine_fault
 from orchestrator.training.loop import Diverged, Trainer
 from orchestrator.training.model import Classifier, build, count_parameters
 
@@ -38,6 +38,10 @@ def run_trial(
     except (OSError, MemoryError, UserError, torch.AcceleratorError):
         raise
     except Exception as error:
+        if not isinstance(error, torch.OutOfMemoryError) and is_machine_fault(
+            f"{type(error).__name__}: {error}"
+        ):
+            raise
         yield Update(outcome=Outcome("failed", _cause(error), traceback.format_exc()))
 
 
@@ -98,31 +102,29 @@ def _serialised(trainer: Trainer) -> bytes:
 
 
 def _outcome(job: Job, model: Classifier, trainer: Trainer) -> Outcome:
-    status = "complete" if trainer.finished else "out of time"
-    outcome = partial(Outcome, status, parameters=count_parameters(model))  # type: ignore[arg-type]
+    parameters = count_parameters(model)
     if not trainer.history:
-        return outcome()
+        return Outcome("out of time", parameters=parameters)
     trainer.network.load_state_dict(trainer.best_weights)
-    temperature = fitted_temperature(trainer.best_logits, torch.from_numpy(job.labels[job.validation]))
-    wanted = (
-        job.send_model_above is not None and trainer.best.selection_key(job.metric) > job.send_model_above
-    )
-    tested = job.test is not None and trainer.finished
-    return outcome(
+    temperature, evaluated = job.temperature, {}
+    if len(job.validation):
+        temperature = fitted_temperature(trainer.best_logits, torch.from_numpy(job.labels[job.validation]))
+        evaluated["validation"] = job.validation, trainer.best_logits
+    if job.test is not None and trainer.finished:
+        with precision.full(trainer.device):
+            evaluated["test"] = job.test, trainer.logits(trainer.network, job.test)
+    predictions = {
+        name: Predictions.from_logits(rows, job.labels[rows], logits.numpy(), temperature)
+        for name, (rows, logits) in evaluated.items()
+    }
+    bar = job.send_model_above
+    return Outcome(
+        "complete" if trainer.finished else "out of time",
+        parameters=parameters,
         temperature=temperature,
-        predictions=_tested(job, trainer, temperature) if tested else None,
-        model=_weights(model) if wanted else None,
+        predictions=predictions if trainer.finished else {},
+        model=_weights(model) if bar is not None and trainer.best.selection_key(job.metric) > bar else None,
     )
-
-
-def _tested(job: Job, trainer: Trainer, temperature: float) -> Predictions:
-    assert job.test is not None
-    with precision.full(trainer.device):
-        logits = trainer.logits(trainer.network, job.test)
-    loss = functional.cross_entropy(logits, torch.from_numpy(job.labels[job.test]), reduction="none")
-    confidence = (logits / temperature).softmax(1).amax(1)
-    predicted = logits.argmax(1).numpy().astype(np.int32)
-    return Predictions(job.test.astype(np.int32), predicted, confidence.numpy(), loss.numpy())
 
 
 def _weights(model: Classifier) -> bytes:

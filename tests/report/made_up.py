@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
+from orchestrator.training.metrics import scores
 from PIL import Image
 
 from orchestrator.hashing import key_of
@@ -11,7 +12,6 @@ from orchestrator.ledger.records import ArmRecord, DataRecord, ImageRecords, Tri
 from orchestrator.ledger.store import open_ledger
 from orchestrator.study.recipe import Recipe, shown
 from orchestrator.training.job import Epoch, Predictions
-from orchestrator.training.metrics import scores
 
 SEARCH = {"lr": {"low": 1e-4, "high": 1e-2, "log": True}, "dropout": {"low": 0.2, "high": 0.8}}
 LIBRARIES = dict.fromkeys(("orchestrate", "torch", "timm", "optuna", "ray"), "1.0")

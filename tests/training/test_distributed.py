@@ -50,8 +50,8 @@ def test_two_ranks_match_one_worker_at_the_same_global_batch(trained, name):
     assert [epoch.train_accuracy for epoch in our_epochs] == [epoch.train_accuracy for epoch in epochs]
     weights = [safetensors.torch.load(result.model) for result in (ours, outcome)]
     torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
-    assert ours.predictions.rows.tolist() == jobs[name].test.tolist()
-    np.testing.assert_allclose(ours.predictions.loss, outcome.predictions.loss, atol=1e-5)
+    assert ours.predictions["test"].rows.tolist() == jobs[name].test.tolist()
+    np.testing.assert_allclose(ours.predictions["test"].loss, outcome.predictions["test"].loss, atol=1e-5)
 
 
 def test_every_rank_scores_with_the_model_that_is_saved(trained):

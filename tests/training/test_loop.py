@@ -33,7 +33,7 @@ def trained(job, device=CPU):
 )
 def test_it_learns(tmp_path, settings):
     _, outcome = finish(job := toy_job(tmp_path, settings | {"epochs": 8}, count=120))
-    assert np.mean(outcome.predictions.predicted == job.labels[job.test]) > 0.85
+    assert np.mean(outcome.predictions["test"].predicted == job.labels[job.test]) > 0.85
 
 
 def test_pieces_add_up_to_the_whole_batch(tmp_path):
@@ -76,7 +76,7 @@ def test_parts_hold_every_row_once():
 @pytest.mark.parametrize("settings", [{}, {"optimizer": "sgd"}, {"batch_size": 500}, {"freeze": True}])
 def test_a_hopeless_rate_diverges(tmp_path, toy_weights, settings):
     _, outcome = finish(toy_job(tmp_path, settings | {"lr": 1e6}, weights=toy_weights))
-    assert (outcome.status, outcome.error[:8], outcome.predictions) == ("failed", "diverged", None)
+    assert (outcome.status, outcome.error[:8], outcome.predictions) == ("failed", "diverged", {})
 
 
 def test_early_stopping_waits_its_patience(tmp_path):
@@ -110,8 +110,10 @@ def test_the_saved_weights_and_the_test_scores_are_those_of_the_best_epoch(tmp_p
     model.load_state_dict(safetensors.torch.load(outcome.model))
     logits = model(Images(job.pixels, job.recipe.augmentation, CPU).batch(job.test))
     loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(job.labels[job.test])).item()
-    assert [loss, outcome.predictions.loss.mean()] == pytest.approx([epochs[1].val_loss] * 2, abs=1e-5)
-    assert abs(epochs[3].val_loss - loss) > 1e-3
+    assert [loss, outcome.predictions["test"].loss.mean()] == pytest.approx(
+        [epochs[1].validation["loss"]] * 2, abs=1e-5
+    )
+    assert abs(epochs[3].validation["loss"] - loss) > 1e-3
 
 
 @pytest.mark.parametrize("head", ["original", "batchnorm", "dense"])
@@ -150,4 +152,4 @@ def test_the_temperature_undoes_overconfidence():
 def test_it_learns_on_a_gpu(tmp_path, room):
     job = toy_job(tmp_path, {"epochs": 8}, count=120, resident_bytes=room)
     outcome = list(run_trial(job, torch.device("cuda")))[-1].outcome
-    assert np.mean(outcome.predictions.predicted == job.labels[job.test]) > 0.85
+    assert np.mean(outcome.predictions["test"].predicted == job.labels[job.test]) > 0.85

@@ -4,8 +4,8 @@ import torch
 from sklearn.metrics import precision_recall_fscore_support
 from torch import nn
 
+from orchestrator.metrics import Predictions, class_scores, confusion, scores
 from orchestrator.study.recipe import Recipe
-from orchestrator.training.metrics import class_scores, confusion, scores
 from orchestrator.training.model import build, count_parameters
 from orchestrator.training.separable import convert_block
 from tests.toys import finish, toy_job
@@ -61,13 +61,18 @@ def test_every_head_trains_on_convolutions_and_transformers(tmp_path, model, hea
     assert epochs[-1].train_loss < epochs[0].train_loss
 
 
+def macro_scores(truth, predicted):
+    said = Predictions.from_logits(np.arange(len(truth)), truth, np.eye(7)[predicted])
+    return list(scores(truth, said, ["accuracy", "macro_precision", "macro_recall", "macro_f1"]).values())
+
+
 def test_table_3_of_the_pepper_paper():
     matrix = np.diag([3, 32, 15, 31, 29, 22, 24])
     for (row, column), count in {(0, 1): 3, (0, 3): 1, (0, 4): 6, (1, 3): 1, (6, 1): 2, (6, 5): 1}.items():
         matrix[row, column] = count
     truth, predicted = np.divmod(np.repeat(np.arange(49), matrix.ravel()), 7)
     each = class_scores(confusion(truth, predicted, 7))
-    assert [round(value, 2) for value in scores(truth, predicted, 7).values()] == [0.92, 0.94, 0.87, 0.87]
+    assert [round(value, 2) for value in macro_scores(truth, predicted)] == [0.92, 0.94, 0.87, 0.87]
     assert [round(np.average(column, weights=each.support), 2) for column in each[:3]] == [0.93, 0.92, 0.90]
     assert [round(column[0], 2) for column in each[:3]] == [1.00, 0.23, 0.38]
 
@@ -75,5 +80,7 @@ def test_table_3_of_the_pepper_paper():
 @pytest.mark.parametrize("seed", range(10))
 def test_scores_agree_with_scikit_learn(seed):
     truth, predicted = np.random.default_rng(seed).integers(0, 6, (2, 8))
-    expected = precision_recall_fscore_support(truth, predicted, average="macro", zero_division=0)[:3]
-    assert list(scores(truth, predicted, 6).values())[1:] == pytest.approx(expected)
+    expected = precision_recall_fscore_support(
+        truth, predicted, labels=np.unique(truth), average="macro", zero_division=0
+    )[:3]
+    assert macro_scores(truth, predicted)[1:] == pytest.approx(expected)

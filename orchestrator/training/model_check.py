@@ -6,19 +6,21 @@ import timm
 import torch
 from torch import Tensor
 
-from orchestrator.errors import UserError, did_you_mean
-from orchestrator.study.recipe import EVERYDAY_NAMES, Recipe
+from orchestrator.errors import UnusableSetting, UserError, did_you_mean
+from orchestrator.study.defaults import Defaults
+from orchestrator.study.recipe import EVERYDAY_NAMES, Recipe, ResolvedRecipe
 from orchestrator.training.model import Classifier, build, count_parameters, unloaded
-from orchestrator.training.model_info import ModelInfo, UnusableSetting
+from orchestrator.training.model_info import ModelInfo
 
 
-def probe(recipe: Recipe) -> ModelInfo:
-    config = config_of(recipe.model)
+def check_model(recipe: Recipe) -> ModelInfo:
+    config = _config(recipe.model)
     size = recipe.image_size or config.input_size[-1]
+    resolved = Defaults().resolve(recipe, batch_norm=True, image_size=size, micro_batch=2)
     with torch.random.fork_rng(devices=[]):
-        model = _built(recipe.replace(image_size=size), config.input_size[-1])
+        model = _built(resolved, config.input_size[-1])
         if recipe.weights and recipe.init == "transfer":
-            _try_weights(recipe.replace(image_size=size))
+            _try_weights(resolved)
         activations = _activation_bytes(model, size)
     return ModelInfo(
         image_size=size,
@@ -32,7 +34,7 @@ def probe(recipe: Recipe) -> ModelInfo:
     )
 
 
-def config_of(model: str) -> timm.models.PretrainedCfg:
+def _config(model: str) -> timm.models.PretrainedCfg:
     if not timm.is_model(model):
         advice = (
             did_you_mean(model, [*timm.list_models(), *EVERYDAY_NAMES]) or "timm.list_models() names them."
@@ -45,7 +47,7 @@ def config_of(model: str) -> timm.models.PretrainedCfg:
         raise UnusableSetting("model", f"timm has no weights named '{model}'. {advice}") from None
 
 
-def _built(recipe: Recipe, own_size: int) -> Classifier:
+def _built(recipe: ResolvedRecipe, own_size: int) -> Classifier:
     try:
         return build(recipe, 2)
     except UserError as error:
@@ -55,7 +57,7 @@ def _built(recipe: Recipe, own_size: int) -> Classifier:
         raise UnusableSetting("image_size", f"{problem} Its own size is {own_size}.") from None
 
 
-def _try_weights(recipe: Recipe) -> None:
+def _try_weights(recipe: ResolvedRecipe) -> None:
     try:
         if missing := unloaded(recipe):
             raise ValueError(f"it lacks {len(missing)} of that network's tensors, such as {missing[0]}")

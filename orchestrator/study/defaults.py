@@ -1,0 +1,46 @@
+"""What a study gets for all that it leaves unsaid.
+
+An output folder stores the defaults that it began with, and keeps them. So a release can change any default, and
+stored arms are neither restarted nor compared with arms that had other defaults.
+"""
+
+from typing import Any
+
+from pydantic import Field
+
+from orchestrator.study.recipe import Recipe, ResolvedRecipe, Settings
+from orchestrator.study.schema import Study
+
+PINNED_KEYS = ("repeats", "metric", "sampler", "pruner", "seed")
+
+
+class Defaults(Settings):
+    recipe: Recipe = Recipe()
+    keys: dict[str, Any] = Field(default={key: Study.model_fields[key].default for key in PINNED_KEYS})
+    lr: dict[str, float] = Field(
+        default={"transfer": 1e-3, "scratch": 3e-3, "no batch norm": 1e-4, "head": 1e-2, "wide head": 1e-4}
+    )
+    """By what is trained. SGD takes ten times these."""
+    head_lr_scale: float = 10.0
+    """For a new classifier on layers that are fine-tuned."""
+    weight_decay: dict[str, float] = Field(default={"adamw": 0.01, "sgd": 1e-4, "adam": 0.0})
+    """At their default rates, the first two shrink a weight equally fast. Adam adds the decay to the gradient and
+    then rescales that, so any amount would wipe out the weights whose gradients are small."""
+
+    def fill(self, recipe: Recipe, batch_norm: bool) -> Recipe:
+        """`recipe` with the rates that it leaves open, for a network with or without batch norm."""
+        trained: str = recipe.init if batch_norm else "no batch norm"
+        if recipe.freeze:
+            wide = recipe.head == "dense" or (recipe.head == "original" and recipe.model.startswith("vgg"))
+            trained = "wide head" if wide else "head"
+        fine_tuned = recipe.init == "transfer" and not recipe.freeze and recipe.head != "dense"
+        rates = {
+            "lr": self.lr[trained] * (10 if recipe.optimizer == "sgd" else 1),
+            "head_lr_scale": self.head_lr_scale if fine_tuned else 1.0,
+            "weight_decay": self.weight_decay[recipe.optimizer],
+        }
+        return recipe.replace(**{name: rate for name, rate in rates.items() if getattr(recipe, name) is None})
+
+    def resolve(self, recipe: Recipe, batch_norm: bool, **settings: Any) -> ResolvedRecipe:
+        """`recipe` with nothing left open. `settings` give what no default can: the sizes."""
+        return ResolvedRecipe.model_validate(self.fill(recipe, batch_norm).model_dump() | settings)
