@@ -36,13 +36,15 @@ TIMED_EPOCHS = 3
 def sample_job(study: str) -> Job:
     """A trial of the study, cut down to a few batches of the same size, with one epoch to warm up."""
     plan = make_plan(study)
-    images, (net,) = catalogue(plan.study.data), plan.networks
+    images, (net,) = catalogue(plan.study.data), plan.specs
     parts = split(images, net.recipe.cohort, plan.study.seed, draw=0)
-    recipe = net.recipe.with_default_rates(net.info.batch_norm)
+    recipe = net.recipe
     piece = min(plan.capacity.micro_batch([net]), recipe.batch_size)
     (pixels,) = decode_pixels(images, [net]).values()
     return Job(
-        recipe=recipe.replace(micro_batch=piece, average=False, epochs=1 + TIMED_EPOCHS),
+        recipe=plan.defaults.resolve(
+            recipe, net.info.batch_norm, micro_batch=piece, average=False, epochs=1 + TIMED_EPOCHS
+        ),
         seed=plan.study.seed,
         classes=len(images.classes),
         labels=images.labels.astype(np.int64),

@@ -45,7 +45,15 @@ class Sleeper:
         for number in range(1, job.recipe.epochs + 1):
             time.sleep(self.seconds)
             score = job.recipe.dropout
-            epoch = Epoch(number, 1, score, 1, score, score, 1, self.seconds, time.time())
+            epoch = Epoch(
+                epoch=number,
+                train_loss=1,
+                train_accuracy=score,
+                validation={"accuracy": score, "loss": 1},
+                lr=1,
+                seconds=self.seconds,
+                ended=time.time(),
+            )
             outcome = Outcome("complete", parameters=1) if number == job.recipe.epochs else None
             yield Update([epoch], len(job.train), self.seconds, outcome=outcome)
 

@@ -20,6 +20,7 @@ import torch
 
 from orchestrator.data.images import find_images
 from orchestrator.ledger.models import ModelCard, write_model
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import Recipe
 from orchestrator.training.model import build
 
@@ -51,12 +52,20 @@ def save_both(name, folder):
     """timm's ImageNet classifier, once as timm's own file and once as a model folder."""
     network = timm.create_model(name, pretrained=True)
     safetensors.torch.save_file(network.state_dict(), folder / "timm.safetensors")
-    recipe = Recipe(model=name, image_size=SIZE)
+    recipe = Defaults().resolve(Recipe(model=name), True, image_size=SIZE, micro_batch=32)
     ours = build(recipe, network.num_classes, str(folder / "timm.safetensors"))
     ours.head[-1].load_state_dict(network.get_classifier().state_dict())
     state = ours.to(memory_format=torch.contiguous_format).state_dict()
     classes = [str(label) for label in range(network.num_classes)]
-    card = ModelCard(classes, recipe.model_dump(mode="json"), 1.0, "benchmark", 0, "repeat", "ImageNet")
+    card = ModelCard(
+        classes=classes,
+        recipe=recipe,
+        temperature=1,
+        arm="benchmark",
+        trial=0,
+        stage="repeat",
+        data="ImageNet",
+    )
     write_model(folder / "model", card, safetensors.torch.save(state))
 
 

@@ -80,21 +80,21 @@ def replayed(judge: search.Search, curves: list[Trial], workers: int) -> tuple[f
             judge.tell(trial)
         else:
             running.append(trial)
-    winner = max(trial.best.val_accuracy for trial in trials if trial.status == "complete")
+    winner = max(trial.best.validation["accuracy"] for trial in trials if trial.status == "complete")
     ran, offered = (sum(len(trial.epochs) for trial in each) for each in (trials, curves))
-    return ran / offered, max(curve.best.val_accuracy for curve in curves) - winner
+    return ran / offered, max(curve.best.validation["accuracy"] for curve in curves) - winner
 
 
 def compare(task: str, study: dict, out: Path) -> Iterator[str]:
     plan, stored = make_plan(study), read_study(out)
-    for (arm, _), record in zip(plan.arms, stored.arms, strict=True):
+    for (arm, specs), record in zip(plan.arms, stored.arms, strict=True):
         curves = [trial for trial in stored.trials if trial.arm == record.id and trial.status == "complete"]
         for pruner, share in product(PRUNERS, WARM_UPS):
             settings = plan.study.model_copy(update={"pruner": pruner})
             chance = random.Random(0)
             with mock.patch.object(search, "first_judged_epoch", lambda count, s=share: math.ceil(count * s)):
                 draws = [
-                    replayed(search.Search(settings, arm, []), chance.sample(curves, TRIALS), WORKERS)
+                    replayed(search.Search(settings, arm, specs, []), chance.sample(curves, TRIALS), WORKERS)
                     for _ in range(DRAWS)
                 ]
             epochs, losses = zip(*draws, strict=True)

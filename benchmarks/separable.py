@@ -14,12 +14,13 @@ import torch
 from orchestrator.data.catalogue import catalogue
 from orchestrator.data.pixels import pixels
 from orchestrator.data.splits import split
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import Recipe
 from orchestrator.study.source import DataSpec
 from orchestrator.training import model, separable
 from orchestrator.training.allocator import keep_freed_pages
 from orchestrator.training.job import Job
-from orchestrator.training.model_info import facts
+from orchestrator.training.model_spec import model_info
 from orchestrator.training.pretrained import fetch
 from orchestrator.training.trial import start
 
@@ -41,19 +42,19 @@ def fitted(full, at_random=separable._separated):
 
 
 def accuracy(images, seed, make_pair):
-    recipe = RECIPE.with_default_rates(batch_norm=True)
+    recipe = Defaults().resolve(RECIPE, batch_norm=True)
     parts = split(images, recipe.cohort, seed, draw=0)
     held_out = np.concatenate([parts.validation, parts.test])
     job = Job(
         *(recipe, seed, len(images.classes), images.labels.astype(np.int64)),
         *(pixels(images, recipe.image_size, "color"), parts.train, held_out),
-        weights=fetch(recipe.model, facts(recipe, "")),
+        weights=fetch(recipe.model, model_info(recipe)),
     )
     model._pretrained.cache_clear()
     with mock.patch.object(separable, "_separated", make_pair):
         _, trainer = start(job, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     list(trainer.run())
-    return trainer.history[-1].val_accuracy
+    return trainer.history[-1].validation["accuracy"]
 
 
 def main():

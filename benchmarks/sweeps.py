@@ -29,7 +29,8 @@ SIZES = ("trials", "epochs", "image_size")
 
 def task_for(row: Row, images: Catalogue, seed: int, folder: Path) -> Task:
     """With the split that orchestrate's search trials have."""
-    parts = vars(split(images, Cohort(SPLIT), seed, draw=0))
+    drawn = split(images, Cohort(SPLIT), seed, draw=0)
+    parts = {part: drawn.rows(part) for part in ("train", "validation", "test")}
     files = {part: [images.files[number] for number in rows] for part, rows in parts.items()}
     labels = {part: images.labels[rows].tolist() for part, rows in parts.items()}
     folder.mkdir(parents=True)

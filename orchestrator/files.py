@@ -2,11 +2,14 @@
 
 import errno
 import glob
+import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from orchestrator.terminal import say
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Python acts on Ctrl-C only between calls, so no single call may wait for gigabytes to reach a slow disk.
@@ -41,7 +44,8 @@ def write_durably(path: Path, *chunks: bytes) -> None:
                 file.write(memoryview(chunk)[start : start + SYNC_BYTES])
         file.flush()
         os.fsync(file.fileno())
-    sync_names(path.parent)
+    for folder in path.parents[:2]:  # The folder may be new too.
+        sync_names(folder)
 
 
 def sync_names(folder: Path) -> None:
@@ -61,8 +65,20 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def set_aside(path: Path) -> None:
+    """Rename a user's file that has the name of one that is to be written, as in `notes.yours-1.txt`."""
+    names = (path.with_name(f"{path.stem}.yours-{number}{path.suffix}") for number in itertools.count(1))
+    path.rename(free := next(name for name in names if not os.path.lexists(name)))
+    say(f"{path} is needed for a result, so your file of that name is now {free.name}.")
+
+
+def without_home(text: str) -> str:
+    """`text` with the home folder written as `~`, for whatever may be passed on to others."""
+    return text if Path.home().parent == Path.home() else text.replace(f"{Path.home()}{os.sep}", f"~{os.sep}")
+
+
 def remove_leftovers(folder: Path) -> None:
-    """Of the writes under `folder` whose process was killed."""
+    """Remove the scratch files under `folder` of writes whose process was killed."""
     _remove_dead(folder.rglob(".part-*-*"))
 
 

@@ -4,7 +4,20 @@ import time
 
 import numpy as np
 
-from orchestrator.training.job import Epoch, Outcome, Predictions, Update
+from orchestrator.metrics import SELECTING, Predictions
+from orchestrator.training.job import Epoch, Outcome, Update
+
+
+def made_up_epoch(number, score, loss=1.0, seconds=1.0, ended=None, validated=True):
+    return Epoch(
+        epoch=number,
+        train_loss=1.0,
+        train_accuracy=score,
+        validation=dict.fromkeys(SELECTING, score) | {"loss": loss} if validated else {},
+        lr=1e-3,
+        seconds=seconds,
+        ended=ended or time.time(),
+    )
 
 
 def scripted(validation, test=lambda job: 1.0, loss=lambda job: 1.0):
@@ -16,7 +29,7 @@ def scripted(validation, test=lambda job: 1.0, loss=lambda job: 1.0):
             if (score := validation(job, number)) is None:
                 yield Update(outcome=Outcome("failed", "diverged as scripted"))
                 return
-            epoch = Epoch(number, 1.0, score, loss(job), score, score, job.recipe.lr, 1.0, time.time())
+            epoch = made_up_epoch(number, score, loss(job), validated=len(job.validation))
             if number < last:
                 yield Update([epoch], len(job.train), 1.0, checkpoint=b"%d" % number)
             else:
@@ -26,11 +39,11 @@ def scripted(validation, test=lambda job: 1.0, loss=lambda job: 1.0):
 
 
 def _outcome(job, last, test):
-    predictions = None
+    predictions = {}
     if job.test is not None:
-        wrong = np.arange(len(job.test)) >= test(job) * len(job.test)
-        ones = np.ones(len(job.test), np.float32)
-        predictions = Predictions(job.test, (job.labels[job.test] + wrong) % job.classes, ones, ones)
+        truth, wrong = job.labels[job.test], np.arange(len(job.test)) >= test(job) * len(job.test)
+        logits = np.eye(job.classes)[(truth + wrong) % job.classes]
+        predictions["test"] = Predictions.from_logits(job.test, truth, logits)
     wanted = job.send_model_above is not None and last.selection_key(job.metric) > job.send_model_above
     return Outcome(
         "complete", parameters=1, predictions=predictions, model=b"%d" % job.seed if wanted else None

@@ -73,7 +73,7 @@ def test_the_replay_counts_a_late_winner_that_was_pruned(script, toy_images, tmp
     curves = {0.1: lambda epoch: 0.6, 0.2: lambda epoch: 0.09 * epoch}
     worker = scripted(lambda job, epoch: curves[job.recipe.dropout](epoch))
     sweep_here(study | {"pruner": "none"}, tmp_path, worker)
-    trials = sorted(read_study(tmp_path).trials, key=lambda trial: trial.recipe["dropout"])
+    trials = sorted(read_study(tmp_path).trials, key=lambda trial: trial.recipe.dropout)
     plan = make_plan(study | {"pruner": pruner})
-    found = script("pruners").replayed(Search(plan.study, plan.arms[0][0], []), trials, workers=1)
+    found = script("pruners").replayed(Search(plan.study, *plan.arms[0], []), trials, workers=1)
     assert found == pytest.approx((0.6 if lost else 1, lost))

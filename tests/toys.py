@@ -80,7 +80,7 @@ def sweep_here(study, out, worker=lambda job: run_trial(job, CPU), **options):
                     break
 
     with (
-        mock.patch("orchestrator.driver.sweep.local_ray", lambda *_: contextlib.nullcontext()),
+        mock.patch("orchestrator.driver.sweep.local_ray", lambda *_: contextlib.nullcontext(out or "runs")),
         mock.patch("orchestrator.driver.sweep.Mirror"),
         mock.patch("orchestrator.driver.sweep.write_report"),
         mock.patch("orchestrator.runtime.tune_adapter.run_trials", run_trials),

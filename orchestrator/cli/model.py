@@ -78,10 +78,11 @@ def evaluate(
     spec, model = data_spec(source, sets), _load(folder, arm, trust_code)
     from orchestrator.inference import evaluation
     from orchestrator.inference.evaluation_text import describe
-    from orchestrator.inference.locate import seen_digests
+    from orchestrator.inference.locate import seen_images
     from orchestrator.terminal import printable
 
-    result = evaluation.evaluate(model, spec, part, match or (), seen_digests(folder, model.saved.card.trial))
+    seen = seen_images(folder, model.saved.card.trial)
+    result = evaluation.evaluate(model, spec, part, match or (), seen.digests if seen else None)
     print(json.dumps(vars(result), indent=2) if as_json else printable(describe(result)))
 
 

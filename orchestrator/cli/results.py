@@ -25,15 +25,15 @@ def status(folder: Folder) -> None:
     study = read_study(folder)
     arms = in_order(ranking(study))
     with redirect_stderr(sys.stdout):  # Here the standings are the result, and can be piped.
-        for line in progress_lines(arms, study.repeats):
+        for line in progress_lines(arms):
             say(line)
         for arm in arms:
-            for trial in arm.searches + arm.repeats:
+            for trial in arm.trials:
                 if trial.status == "running":
                     heard = trial.epochs[-1].ended if trial.epochs else trial.started
                     say(
                         f"  Trial {trial.id} ({trial.stage}, {arm.arm.name}): {len(trial.epochs)} of "
-                        f"{trial.recipe['epochs']} epochs, last heard from "
+                        f"{trial.recipe.epochs} epochs, last heard from "
                         f"{timedelta(seconds=max(round(time.time() - heard), 0))} ago."
                     )
         show_ranking(study)

@@ -1,13 +1,14 @@
-"""Stratified splits that keep groups whole, with test sets that nest.
+"""Stratified splits that keep groups whole, with test sets that nest and stay put.
 
-The seed puts the groups in a queue. A held-out part starts with one group of every class, and then grows in
-an order that keeps its classes in proportion and does not depend on its share. The share only says where to
-stop, so a smaller test set is the beginning of a larger one.
+The seed puts the groups in a queue. A held-out part starts with what it is recorded to hold and one group of every
+class, and then grows in an order that keeps its classes in proportion and does not depend on its share. The share
+only says where to stop, so a smaller test set is the beginning of a larger one.
 """
 
 import heapq
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,52 +19,132 @@ from orchestrator.hashing import seed_of
 from orchestrator.study.cohort import Cohort
 from orchestrator.terminal import counted, some
 
+TRAIN, VALIDATION, TEST = range(3)
+NEW = -1
 # Where groups hold several classes, one shuffle can fail to cover every part although another succeeds.
 ATTEMPTS = 20
 
 
+class SplitKey(NamedTuple):
+    cohort: Cohort
+    draw: int = 0
+    """Picks the validation images where the cohort names none. It never changes the test set."""
+
+
 @dataclass(frozen=True, eq=False)
-class Parts:
-    train: np.ndarray
-    validation: np.ndarray
-    test: np.ndarray
+class Split:
+    parts: np.ndarray
+    """For each image, its place in PARTS. In a record of earlier runs, an image that they lacked is NEW."""
+
+    def rows(self, *names: str) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.parts, [PARTS.index(name) for name in names]))
+
+    @property
+    def train(self) -> np.ndarray:
+        return self.rows("train")
+
+    @property
+    def validation(self) -> np.ndarray:
+        return self.rows("validation")
+
+    @property
+    def test(self) -> np.ndarray:
+        return self.rows("test")
+
+    def names(self) -> list[str]:
+        return np.array(PARTS)[self.parts].tolist()
 
 
-def split(catalogue: Catalogue, cohort: Cohort, seed: int, draw: int) -> Parts:
-    """`draw` picks the validation images where the split names none. It never changes the test set."""
-    groups, share = _groups(catalogue, cohort), cohort.validation
-    if cohort.split == "given":
-        train, validation, test = _given(catalogue)
-        if len(validation):
-            return Parts(train, validation, test)
-        _, anchors = _anchored(catalogue, groups, train, 2, seed)
-    else:
-        in_test, anchors = _test_set(catalogue, cohort, seed)
-        train, test = np.flatnonzero(~in_test), np.flatnonzero(in_test)
-        if len(cohort.shares) == 3:
-            share, draw = cohort.shares[1] / sum(cohort.shares[:2]), 0
-    pool = _Pool(catalogue.labels[train], groups[train], seed_of("validation", seed, draw))
-    # The seed's own anchors are known to work, so no draw can fail.
-    in_validation = np.isin(groups[train], pool.take(share, pool.anchors(2) or anchors))
-    return Parts(train[~in_validation], train[in_validation], test)
+def split(catalogue: Catalogue, cohort: Cohort, seed: int, draw: int) -> Split:
+    """One split of images that have no record."""
+    return draw_splits(catalogue, [key := SplitKey(cohort, draw)], seed, {})[key]
+
+
+def draw_splits(
+    catalogue: Catalogue, keys: Iterable[SplitKey], seed: int, recorded: Mapping[SplitKey, Split]
+) -> dict[SplitKey, Split]:
+    """A split for each key, in which every `recorded` image stays where it was.
+
+    A group that has come to hold images of two parts goes whole to the one that is less held out, so that nothing
+    that was trained on is ever tested on.
+    """
+    drawn: dict[SplitKey, Split] = {}
+    tests: dict[Cohort, tuple[np.ndarray, list[list[int]] | None]] = {}
+    for key in sorted(keys, key=lambda key: key.cohort.shares[-1:]):
+        cohort = key.cohort
+        if cohort not in tests:
+            tests[cohort] = _test_set(catalogue, cohort, seed, {**recorded, **drawn})
+        drawn[key] = _with_validation(catalogue, key, seed, *tests[cohort], recorded)
+    return drawn
 
 
 def _groups(catalogue: Catalogue, cohort: Cohort) -> np.ndarray:
     return catalogue.groups if cohort.grouping == "auto" else np.arange(len(catalogue))
 
 
-@lru_cache(maxsize=8)
-def _test_set(catalogue: Catalogue, cohort: Cohort, seed: int) -> tuple[np.ndarray, list[list[int]]]:
-    """Which images are tested on, and the anchors that are left for validation and training."""
-    groups = _groups(catalogue, cohort)
-    pool, anchors = _anchored(catalogue, groups, np.arange(len(catalogue)), 3, seed)
-    return np.isin(groups, pool.take(cohort.shares[-1], anchors)), anchors[1:]
+def _test_set(
+    catalogue: Catalogue, cohort: Cohort, seed: int, recorded: Mapping[SplitKey, Split]
+) -> tuple[np.ndarray, list[list[int]] | None]:
+    """Each image's part, with a validation part only if it is given; and anchors for the parts left to draw."""
+    groups, rows = _groups(catalogue, cohort), np.arange(len(catalogue))
+    if cohort.split == "given":
+        parts = _given(catalogue)
+        left = None if VALIDATION in parts else _anchored(catalogue, groups, rows[parts == TRAIN], 2, seed)[1]
+        return parts, left
+    share, none = cohort.shares[-1], np.zeros(len(rows), bool)
+    related = [
+        (other.shares[-1], before.parts)
+        for (other, _), before in recorded.items()
+        if other.shares and other.grouping == cohort.grouping
+    ]
+    tested = np.any([none, *(parts == TEST for its, parts in related if its <= share)], 0)
+    trained = np.any(
+        [none, *(np.isin(parts, (TRAIN, VALIDATION)) for its, parts in related if its >= share)], 0
+    )
+    pool, anchors = _anchored(catalogue, groups, rows, 3, seed, *_settled(groups, tested, trained))
+    return np.where(np.isin(groups, pool.take(share, anchors)), TEST, TRAIN), anchors[1:]
+
+
+def _with_validation(
+    catalogue: Catalogue,
+    key: SplitKey,
+    seed: int,
+    parts: np.ndarray,
+    anchors: list[list[int]] | None,
+    recorded: Mapping[SplitKey, Split],
+) -> Split:
+    parts, (cohort, draw) = parts.astype(np.int8), key
+    if anchors is None:
+        return Split(parts)
+    share, rows = cohort.validation, np.flatnonzero(parts == TRAIN)
+    if len(cohort.shares) == 3:
+        share, draw = cohort.shares[1] / sum(cohort.shares[:2]), 0
+    earlier = recorded.get(SplitKey(cohort, draw))
+    before = earlier.parts[rows] if earlier else np.full(len(rows), NEW)
+    labels, groups = catalogue.labels[rows], _groups(catalogue, cohort)[rows]
+    settled = _settled(groups, before == VALIDATION, before == TRAIN)
+    pool = _Pool(labels, groups, seed_of("validation", seed, draw), *settled)
+    # The seed's own anchors are known to work, so no draw can fail.
+    chosen = pool.anchors(2) or [sorted(pool.held - set(anchors[1])) or anchors[0], anchors[1]]
+    parts[rows[np.isin(groups, pool.take(share, chosen))]] = VALIDATION
+    return Split(parts)
+
+
+def _settled(
+    groups: np.ndarray, held_out: np.ndarray, kept: np.ndarray
+) -> tuple[frozenset[int], frozenset[int]]:
+    """The groups that must be held out and those that must not be, from which of their images were."""
+    barred = frozenset(groups[kept].tolist())
+    return frozenset(groups[held_out].tolist()) - barred, barred
 
 
 class _Pool:
-    """Shuffled groups, queued under each class that they hold."""
+    """Shuffled groups, queued under each class that they hold. Some may be `held` out already, or `barred`."""
 
-    def __init__(self, labels: np.ndarray, groups: np.ndarray, seed: int) -> None:
+    def __init__(
+        self, labels: np.ndarray, groups: np.ndarray, seed: int, held: frozenset[int], barred: frozenset[int]
+    ) -> None:
+        self.held, self.barred = held, barred
         totals = np.bincount(labels)
         cells, count = np.unique(groups * len(totals) + labels, return_counts=True)
         group, label = np.divmod(cells, len(totals))
@@ -82,20 +163,30 @@ class _Pool:
         return self._cells[self._starts[group] : self._starts[group + 1]]
 
     def rarest_first(self) -> list[int]:
-        return sorted(range(len(self.queues)), key=lambda label: len(self.queues[label]))
+        free = [len(queue) - len(self.held.intersection(queue)) for queue in self.queues]
+        return sorted(range(len(free)), key=free.__getitem__)
 
     def anchors(self, parts: int) -> list[list[int]] | None:
-        """For each part, most held-out first, groups of its own that between them hold every class."""
-        anchors: list[list[int]] = [[] for _ in range(parts)]
-        covered: list[set[int]] = [set() for _ in range(parts)]
-        used = set()
+        """For each part, most held-out first, groups of its own that between them hold every class.
+
+        The first part goes without a class whose groups are all barred from it, or needed by the other parts.
+        """
+        anchors: list[list[int]] = [sorted(self.held), *([] for _ in range(parts - 1))]
+        covered = [{label for group in part for label, _ in self.contents(group)} for part in anchors]
+        used = set(self.held)
         for label in self.rarest_first():
             for part in (0, *range(parts - 1, 0, -1)):
                 if label in covered[part]:
                     continue
-                queue = reversed(self.queues[label]) if part else self.queues[label]
-                if (group := next((group for group in queue if group not in used), None)) is None:
+                free = [group for group in self.queues[label] if group not in used]
+                if not part and not self.barred.isdisjoint(free):
+                    free = [group for group in free if group not in self.barred and len(free) >= parts]
+                    if not free:
+                        continue
+                if not free:
                     return None
+                # A group that is barred anyway costs the first part nothing.
+                group = max(reversed(free), key=self.barred.__contains__) if part else free[0]
                 used.add(group)
                 anchors[part].append(group)
                 covered[part].update(held for held, _ in self.contents(group))
@@ -107,7 +198,7 @@ class _Pool:
         for group in taken:
             for label, count in self.contents(group):
                 counts[label] += count
-        closed = {group for part in anchors for group in part}
+        closed = {group for part in anchors for group in part} | self.barred
         queues = [iter(queue) for queue in self.queues]
         offers: list[tuple[float, int, int]] = []
 
@@ -141,10 +232,16 @@ class _Pool:
 
 
 def _anchored(
-    catalogue: Catalogue, groups: np.ndarray, rows: np.ndarray, parts: int, seed: int
+    catalogue: Catalogue,
+    groups: np.ndarray,
+    rows: np.ndarray,
+    parts: int,
+    seed: int,
+    held: frozenset[int] = frozenset(),
+    barred: frozenset[int] = frozenset(),
 ) -> tuple[_Pool, list[list[int]]]:
     for attempt in range(ATTEMPTS):
-        pool = _Pool(catalogue.labels[rows], groups[rows], seed_of("test", seed, attempt))
+        pool = _Pool(catalogue.labels[rows], groups[rows], seed_of("test", seed, attempt), held, barred)
         if anchors := pool.anchors(parts):
             return pool, anchors
         if min(map(len, pool.queues)) < parts:
@@ -167,6 +264,9 @@ def _too_small(classes: tuple[str, ...], pool: _Pool, parts: int) -> UserError:
             "Add photos of other leaves, leave it out with `classes`, or use finer groups. "
             "If a table's column is wrongly read as the group, add --set data.group_column=none."
         )
+    if tested := len(pool.held.intersection(pool.queues[label])):
+        has += f", and {counted(tested, 'group')} of it must stay in the test set"
+        needs, remedy = "It needs two other groups", f"{remedy} Or draw afresh, with another seed or --out."
     also = [f"'{classes[other]}'" for other in others if len(pool.queues[other]) < parts]
     return UserError(
         f"The class '{classes[label]}' has {has}. {needs} to reach every part. {remedy}"
@@ -174,19 +274,35 @@ def _too_small(classes: tuple[str, ...], pool: _Pool, parts: int) -> UserError:
     )
 
 
-def _given(catalogue: Catalogue) -> list[np.ndarray]:
+def _given(catalogue: Catalogue) -> np.ndarray:
     if catalogue.given is None:
         raise UserError(
             f"split: 'given' needs train and test folders, or a column of parts; {catalogue.name} has none. "
             "Use a split such as 80/20."
         )
-    parts = [np.flatnonzero(catalogue.given == part) for part in PARTS]
-    for part, rows in zip(PARTS, parts, strict=True):
-        counts = np.bincount(catalogue.labels[rows], minlength=len(catalogue.classes))
-        if not counts.all() and (len(rows) or part != "validation"):
-            missing = [f"'{catalogue.classes[label]}'" for label in np.flatnonzero(counts == 0)]
-            raise UserError(
-                f"The given {part} part has no usable image of {some(missing, 10)}. Add one of each, "
-                "choose other classes with `classes`, or pool the parts with a split such as 80/20."
-            )
+    parts = np.argmax(catalogue.given[:, None] == np.array(PARTS), 1)
+    if TEST not in parts:
+        raise UserError("The given test part has no usable image. Pool the parts with a split such as 80/20.")
+    if missing := absent_classes(catalogue, parts == TRAIN):
+        raise UserError(
+            f"The given train part has no usable image of {some(missing, 10)}. Add one of each, "
+            "choose other classes with `classes`, or pool the parts with a split such as 80/20."
+        )
     return parts
+
+
+def absent_classes(catalogue: Catalogue, rows: np.ndarray) -> list[str]:
+    """The classes that none of these images has, in quotes."""
+    present = set(catalogue.labels[rows].tolist())
+    return [f"'{name}'" for label, name in enumerate(catalogue.classes) if label not in present]
+
+
+def coverage_notes(catalogue: Catalogue, splits: Iterable[Split]) -> list[str]:
+    """A sentence for each held-out part that lacks a class."""
+    notes = [
+        f"The {part} part has no image of {some(missing, 10)}, which is therefore not {done}."
+        for each in splits
+        for part, done in (("test", "tested"), ("validation", "validated"))
+        if (missing := absent_classes(catalogue, each.rows(part)))
+    ]
+    return list(dict.fromkeys(notes))

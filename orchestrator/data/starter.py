@@ -15,6 +15,7 @@ from orchestrator.data.sources import plantvillage
 from orchestrator.data.splits import split
 from orchestrator.data.survey import survey
 from orchestrator.errors import UserError
+from orchestrator.metrics import FOR_IMBALANCE
 from orchestrator.study.cohort import Cohort
 from orchestrator.study.source import NAMED_SETS, DataSpec
 from orchestrator.terminal import counted, printable
@@ -38,7 +39,7 @@ def starter_study(spec: DataSpec, target: Path, gpus: int, cpus: int) -> str:
     frozen = not gpus and images * MIN_EPOCHS > 2 * budget
     lines = [("name: " + _scalar(_name(spec)), ""), *_data(spec, target.absolute().parent, hint)]
     if imbalance >= IMBALANCED_FROM:
-        lines.append(("metric: macro_f1", f"the largest class is {imbalance:.1f} times the smallest"))
+        lines.append((f"metric: {FOR_IMBALANCE}", f"the largest class is {imbalance:.1f} times the smallest"))
     lines += [
         BLANK,
         ("train:", "the same for every arm"),

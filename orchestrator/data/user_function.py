@@ -5,12 +5,12 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
 from orchestrator.errors import UserError, did_you_mean
+from orchestrator.study.code import CodeRef
 
 CONTRACT = "It must take an RGB uint8 array and return a uint8 array of the same height and width."
 
@@ -33,13 +33,12 @@ def user_function_key(name: str) -> str:
 
 
 def _read(name: str) -> tuple[str, str, bytes]:
-    path, _, function_name = name.rpartition(":")
-    if not function_name.isidentifier():
+    if not (ref := CodeRef.parse(name)) or not ref.function.isidentifier():
         raise UserError(f"preprocess: '{name}' does not end in a function's name. Write file.py:function.")
     try:
-        return path, function_name, Path(path).read_bytes()
+        return str(ref.file), ref.function, ref.file.read_bytes()
     except OSError as error:
-        raise UserError(f"preprocess: cannot read {path} ({error.strerror}). Correct the path.") from None
+        raise UserError(f"preprocess: cannot read {ref.file} ({error.strerror}). Correct the path.") from None
 
 
 def _digest(source: bytes) -> str:

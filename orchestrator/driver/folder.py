@@ -9,10 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from orchestrator.data.catalogue import Catalogue
+from orchestrator.driver.plan import Plan
 from orchestrator.errors import UserError
 from orchestrator.files import DISK_FULL, remove_leftovers
+from orchestrator.ledger.records import ArmRecord
 from orchestrator.ledger.store import FILE, Ledger, open_ledger
-from orchestrator.runtime.local_ray import scratch_parent
+from orchestrator.runtime.process_group import scratch_parent
 
 LOCK = ".lock"
 NEARLY_FULL_BYTES = 2**20
@@ -41,6 +44,33 @@ def claimed(out: Path, source: Path) -> Iterator[Ledger]:
     with lock, _disk_errors_explained(out), open_ledger(out, create=True) as ledger:
         remove_leftovers(out)
         yield ledger
+
+
+def refuse_another_study(plan: Plan, images: Catalogue, arms: list[ArmRecord], ledger: Ledger) -> None:
+    """Keep a study from taking over the default folder of another that merely has the same name."""
+    if (
+        plan.out_was_given
+        or not (before := ledger.description())
+        or not ledger.arms().keys().isdisjoint(arm.id for arm in arms)
+    ):
+        return
+    file, theirs = plan.written.file, Path(before.origin or plan.out / FILE)
+    other_file = (
+        file
+        and plan.out not in (file.resolve().parent, theirs.parent)
+        and theirs.exists()
+        and not theirs.samefile(file)
+    )
+    same_source = Path(before.settings.data.source).expanduser() == Path(plan.study.data.source)
+    other_images = not same_source and set(ledger.images(before.data.fingerprint).digests).isdisjoint(
+        images.digests
+    )
+    if other_file or other_images:
+        which = f"from {theirs}" if other_file else f"on {before.data.name}"
+        raise UserError(
+            f"{plan.out} holds another study of the same name, {which}. Give this one a `name` or an --out of "
+            f"its own. To go on there all the same, pass --out {plan.out}."
+        )
 
 
 @contextmanager

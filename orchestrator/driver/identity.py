@@ -1,32 +1,35 @@
 """What makes an arm the same arm in a later run."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from orchestrator.data.preprocess import preprocess_key
-from orchestrator.hashing import stored_digest
+from orchestrator.hashing import key_of, stored_digest
 from orchestrator.study import space
 from orchestrator.study.arms import Arm
+from orchestrator.study.defaults import Defaults
+from orchestrator.study.recipe import Recipe
 from orchestrator.study.schema import Study
 from orchestrator.training.model_spec import ModelSpec
 
+Identity = dict[str, Any]
 
-def fixed_settings(arm: Arm, networks: list[ModelSpec]) -> dict[str, Any]:
-    """The settings that are not searched, with the defaults that all of the arm's trials share filled in."""
-    optimizers = arm.extremes("optimizer")
-    resolved = [
-        net.recipe.replace(optimizer=optimizer).with_default_rates(net.info.batch_norm)
-        for net in networks
-        for optimizer in optimizers
+
+def shared_recipe(arm: Arm, specs: list[ModelSpec]) -> Recipe:
+    """The arm's recipe, with each open setting filled in on which all of its trials agree."""
+    filled = [
+        arm.defaults.fill(spec.recipe.replace(optimizer=optimizer), spec.info.batch_norm)
+        for spec in specs
+        for optimizer in arm.extremes("optimizer")
     ]
-    settings = arm.recipe.model_dump(mode="json", exclude=set(arm.search))
-    for name in {"image_size", "lr", "head_lr_scale"} & set(settings):
-        if len(values := {getattr(recipe, name) for recipe in resolved}) == 1:
-            settings[name] = values.pop()
-    return settings
+    left_open = [name for name, value in arm.recipe if value is None and name not in arm.search]
+    values = {name: {getattr(recipe, name) for recipe in filled} for name in left_open}
+    return arm.recipe.replace(**{name: found.pop() for name, found in values.items() if len(found) == 1})
 
 
-def identity(study: Study, arm: Arm, networks: list[ModelSpec], fingerprint: str) -> dict[str, Any]:
-    """Files count by their content, not by their place. A change to these keys orphans stored arms."""
+def identity(study: Study, arm: Arm, specs: list[ModelSpec], fingerprint: str) -> Identity:
+    """All that an arm's results depend on. Files count by their content, and names do not count."""
+    fixed = shared_recipe(arm, specs).model_dump(mode="json", exclude=set(arm.search))
     searched = {
         name: [_portable(name, value) for value in dimension]
         if isinstance(dimension, list)
@@ -34,18 +37,31 @@ def identity(study: Study, arm: Arm, networks: list[ModelSpec], fingerprint: str
         for name, dimension in arm.search.items()
     }
     return {
-        **{name: _portable(name, value) for name, value in fixed_settings(arm, networks).items()},
+        **{name: _portable(name, value) for name, value in fixed.items()},
         **searched,
         **({"sampler": study.sampler, "pruner": study.pruner} if arm.search else {}),
         "seed": study.seed,
         "metric": study.metric,
-        "the pretrained weights": sorted({net.weights_key for net in networks}),
+        "the pretrained weights": sorted({spec.weights_key for spec in specs}),
         "the images": fingerprint,
     }
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [name for name in old | new if old.get(name) != new.get(name)]
+def identity_keys(identities: Iterable[Identity], defaults: Defaults) -> list[str]:
+    """Hashes that leave out each setting at the folder's default, so that adding a setting changes none."""
+    return [key_of(each) for each in _unusual(identities, defaults)]
+
+
+def differences(old: Identity, new: Identity, defaults: Defaults) -> list[str]:
+    old, new = _unusual([old, new], defaults)
+    return [name for name in old | new if old.get(name, ...) != new.get(name, ...)]
+
+
+def _unusual(identities: Iterable[Identity], defaults: Defaults) -> list[Identity]:
+    usual = defaults.recipe.model_dump(mode="json")
+    return [
+        {name: value for name, value in each.items() if usual.get(name, ...) != value} for each in identities
+    ]
 
 
 def _portable(setting: str, value: Any) -> Any:

@@ -29,7 +29,7 @@ def fetch_weights(plan: Plan, networks: list[ModelSpec]) -> dict[str, str]:
     return files
 
 
-def decode_pixels(images: Catalogue, networks: list[ModelSpec]) -> dict[tuple[int, str], Path]:
+def decode_pixels(images: Catalogue, networks: list[ModelSpec]) -> dict[tuple[int | None, str], Path]:
     # Colour comes first, since the other kinds are made from it without decoding again.
     kinds = sorted(
         {(net.info.image_size, net.recipe.preprocess) for net in networks},

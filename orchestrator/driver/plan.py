@@ -1,38 +1,86 @@
 """Everything that can be checked and worked out before any image is decoded."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from orchestrator.data.catalogue import count_images
 from orchestrator.driver.smoke import shrink
+from orchestrator.ledger.store import FILE, open_ledger
 from orchestrator.runtime.capacity import Capacity, fit
 from orchestrator.runtime.machine import Machine, this_machine
-from orchestrator.study.arms import expand
+from orchestrator.search.jobs import recipe_key
+from orchestrator.study import space
+from orchestrator.study.arms import MAX_GRID, Arm, expand
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.document import Document
+from orchestrator.study.overrides import refuse_unmatched
 from orchestrator.study.reader import StudySource, open_study, read_study
 from orchestrator.study.schema import Study
-from orchestrator.training.model_spec import Arms, ModelSpec, checked_arms
+from orchestrator.training.model_spec import Arms, ModelSpec, checked_specs
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckedStudy:
     study: Study
     written: Document
-    out: Path
-    smoke: bool
-    default_split: str
+    defaults: Defaults
+    """The output folder's own."""
     arms: Arms
+    images: int
+    classes: int
+    has_parts: bool
+
+    @property
+    def specs(self) -> list[ModelSpec]:
+        return [spec for _, specs in self.arms for spec in specs]
+
+
+@dataclass(frozen=True)
+class Plan(CheckedStudy):
+    out: Path
+    out_was_given: bool
+    smoke: bool
     address: str | None
     machines: list[Machine]
     capacity: Capacity
-    images: int
-    classes: int
 
-    @property
-    def networks(self) -> list[ModelSpec]:
-        return [net for _, networks in self.arms for net in networks]
+
+def output_folder(study: Study, out: str | Path | None) -> Path:
+    return Path(out or Path("runs") / study.name).expanduser().resolve()
+
+
+def check_study(written: Document, out: Path) -> CheckedStudy:
+    """Read a study under the defaults of its output folder, and try each of its networks."""
+    defaults = Defaults()
+    if (out / FILE).is_file():
+        with open_ledger(out) as ledger:
+            defaults = ledger.defaults()
+    study = read_study(written, defaults)
+    expand(study, written, defaults)  # Mistakes in the file come before a slow listing of the images.
+    images, classes, has_parts = count_images(study.data)
+    # Format 1 left the overrides that `--set` had made idle in the study file of an output folder.
+    if not (written.file and written.file.with_name(FILE).exists()):
+        refuse_unmatched(study, written, defaults.for_data(has_parts))
+    arms = [
+        (arm, checked_specs(arm, written)) for arm in expand(study, written, defaults.for_data(has_parts))
+    ]
+    arms = [(replace(arm, recipes=_count_recipes(arm, specs)), specs) for arm, specs in arms]
+    return CheckedStudy(study, written, defaults, arms, images, classes, has_parts)
+
+
+def _count_recipes(arm: Arm, specs: list[ModelSpec]) -> float:
+    """The different recipes in the arm's search space, counted only as far as it has trials for them."""
+    if not arm.search or (points := space.grid_size(arm.search)) > MAX_GRID:
+        return math.inf
+    found: set[str] = set()
+    for position in range(int(points)):
+        found.add(recipe_key(arm, specs, space.grid_point(arm.search, position)))
+        if len(found) == arm.most_trials:
+            break
+    return len(found)
 
 
 def make_plan(
@@ -45,11 +93,9 @@ def make_plan(
     dry_run: bool = False,
 ) -> Plan:
     written = open_study(source, data, sets)
-    study = read_study(written)
-    expand(study, written)  # Mistakes in the file come before a slow listing of the images.
-    images, classes, has_parts = count_images(study.data)
-    default_split, arms = checked_arms(study, written, has_parts)
-    folder = Path(out or Path("runs") / study.name).expanduser().resolve()
+    folder = output_folder(read_study(written), out)
+    checked = check_study(written, folder)
+    study, arms = checked.study, checked.arms
     if smoke:
         study, arms = shrink(study, written, arms)
         folder = folder.with_name(folder.name + "-smoke")
@@ -61,5 +107,11 @@ def make_plan(
         machines = [this_machine()]
     capacity = fit(study, written, arms, machines, on_cluster=bool(address))
     return Plan(
-        study, written, folder, smoke, default_split, arms, address, machines, capacity, images, classes
+        **vars(replace(checked, study=study, arms=arms)),
+        out=folder,
+        out_was_given=bool(out),
+        smoke=smoke,
+        address=address,
+        machines=machines,
+        capacity=capacity,
     )

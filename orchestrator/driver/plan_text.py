@@ -34,8 +34,8 @@ def print_plan(plan: Plan, every_arm: bool = False) -> None:
 
 
 def _cache_bytes(plan: Plan, images: int) -> float:
-    pixels = {(net.info.image_size, net.recipe.preprocess) for net in plan.networks}
-    features = {_feature_set(net): _feature_bytes(net) for net in plan.networks if net.recipe.freeze}
+    pixels = {(net.info.image_size, net.recipe.preprocess) for net in plan.specs}
+    features = {_feature_set(net): _feature_bytes(net) for net in plan.specs if net.recipe.freeze}
     return images * (sum(3 * size**2 for size, _ in pixels) + sum(features.values()))
 
 
@@ -58,7 +58,7 @@ def _feature_bytes(net: ModelSpec) -> int:
 def _output_bytes(plan: Plan, images: int) -> float:
     """A model for each arm, the winner's twice more, a checkpoint for each worker, and the test predictions."""
     models = [4 * max(net.info.parameters for net in networks) for _, networks in plan.arms]
-    trained = 4 * max(net.info.trained_parameters for net in plan.networks)
+    trained = 4 * max(net.info.trained_parameters for net in plan.specs)
     tested = images * sum((arm.recipe.cohort.shares or (0.2,))[-1] for arm, _ in plan.arms)
     predictions = PREDICTION_BYTES * tested * plan.study.repeats
     return sum(models) + 2 * max(models) + plan.capacity.slots * 5 * trained + predictions

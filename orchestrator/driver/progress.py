@@ -11,11 +11,11 @@ from rich.table import Table
 
 from orchestrator.ledger.records import Trial
 from orchestrator.ledger.standings import rank, winner
-from orchestrator.report.standings_text import METRIC_NAMES, score_text
+from orchestrator.metrics import METRICS, score_text
 from orchestrator.search.forecast import Forecast
 from orchestrator.search.queue import TrialQueue
 from orchestrator.study.schema import Study
-from orchestrator.terminal import console, printable, say
+from orchestrator.terminal import console, counted, printable, say
 from orchestrator.training.job import Update
 
 REDRAW_SECONDS = 0.5
@@ -73,22 +73,26 @@ class View:
             say(f"This study needs about {duration(left)} here. {ways_to_cut(self.queue.study)}")
 
     def _name(self, trial: Trial) -> str:
-        return f"Trial {trial.id} ({self.queue.arms[trial.arm].ready.arm.name}; {trial.stage} {trial.number})"
+        return f"Trial {trial.id} ({self.queue.arms[trial.arm].registered.arm.name}; {trial.stage} {trial.number})"
 
     def _ending(self, trial: Trial) -> str:
         if trial.status == "failed":
             return f"failed: {trial.error}"
         if trial.status == "pruned":
-            return f"pruned after epoch {len(trial.epochs)} of {trial.recipe['epochs']}"
-        return f"complete in {duration(trial.seconds)}, validation {METRIC_NAMES[self.metric]} {self._score(trial)}"
+            return f"pruned after epoch {len(trial.epochs)} of {trial.recipe.epochs}"
+        score = (
+            f", validation {METRICS[self.metric].label} {self._score(trial)}" if self._score(trial) else ""
+        )
+        return f"complete in {duration(trial.seconds)}{score}"
 
     def _score(self, trial: Trial) -> str:
-        return score_text(self.metric, getattr(trial.best, f"val_{self.metric}")) if trial.best_epoch else ""
+        validated = trial.best_epoch and trial.best.validation
+        return score_text(self.metric, trial.best.validation[self.metric]) if validated else ""
 
     def _running(self) -> Table:
         table = Table.grid(padding=(0, 2))
         for trial in list(self.queue.running.values())[:MOST_ROWS]:
-            total = trial.recipe["epochs"]
+            total = trial.recipe.epochs
             bar = ProgressBar(total, self.forecast.epochs_done(trial), width=16)
             epoch = f"epoch {min(len(trial.epochs) + 1, total)}/{total}"
             table.add_row(printable(self._name(trial)), bar, epoch, self._score(trial))
@@ -98,15 +102,22 @@ class View:
         best = winner(rank(self.queue.standings, self.metric))
         if not best or not best.scored:
             return "No trial is complete yet."
-        score = score_text(self.metric, best.mean(f"val_{self.metric}"))
-        return printable(f"Best so far: {best.arm.name}, validation {METRIC_NAMES[self.metric]} {score}")
+        score = f"{METRICS[self.metric].label} {score_text(self.metric, best.validation(self.metric))}"
+        # The figure falls when repeats take over from the search, so it says what it rests on.
+        basis = (
+            f"mean of {counted(len(best.scored), 'repeat')}"
+            if best.complete
+            else "its luckiest trial; repeats tend to score lower"
+        )
+        return printable(f"Best so far: {best.arm.name}, validation {score} ({basis})")
 
     def _progress(self, left: float | None) -> str:
-        arms, rate = self.queue.standings, self.forecast.images_per_second()
-        done = sum(trial.status != "running" for arm in arms for trial in arm.searches + arm.repeats)
-        parts = [
-            f"{done:,} of {sum(arm.arm.trials + self.queue.study.repeats for arm in arms):,} trials done"
-        ]
+        trials, rate = (
+            [t for arm in self.queue.standings for t in arm.trials],
+            self.forecast.images_per_second(),
+        )
+        done = sum(trial.status != "running" for trial in trials)
+        parts = [f"{done:,} of {len(trials) + self.queue.unstarted().total():,} trials done"]
         if not self.queue.slots:
             return f"{parts[0]}, waiting for a node to join the cluster"
         parts += [f"{rate:,.0f} images/s"] if rate else []

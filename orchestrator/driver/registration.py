@@ -3,128 +3,130 @@
 import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from orchestrator.data.catalogue import Catalogue
-from orchestrator.data.splits import Parts, split
-from orchestrator.driver.identity import differences, fixed_settings, identity
+from orchestrator.data.splits import SplitKey
+from orchestrator.driver.dataset import Dataset
+from orchestrator.driver.identity import differences, identity, identity_keys, shared_recipe
 from orchestrator.driver.plan import Plan
-from orchestrator.files import write_durably
+from orchestrator.files import without_home, write_durably
 from orchestrator.hashing import file_digest, key_of
-from orchestrator.ledger.records import ArmRecord, DataRecord, ImageRecords
+from orchestrator.ledger.records import ArmRecord, Description, Trial
+from orchestrator.ledger.stages import SEARCH, STAGES
 from orchestrator.ledger.store import Ledger
 from orchestrator.runtime.machine import environment
-from orchestrator.search.jobs import RegisteredArm
+from orchestrator.search.jobs import RegisteredArm, recipe_key
 from orchestrator.study import space
-from orchestrator.study.writer import as_mapping, as_yaml
+from orchestrator.study.arms import refuse_twins
+from orchestrator.study.code import CodeRef
+from orchestrator.study.schema import Study
+from orchestrator.study.writer import as_mapping, as_yaml, spelt_out, with_texts
 from orchestrator.terminal import say
 
+STUDY_FILE, SECOND_STUDY_FILE = "study.yaml", "study.resolved.yaml"
 
-def draw_parts(plan: Plan, images: Catalogue) -> dict[str, Parts]:
+
+def split_keys(plan: Plan) -> list[SplitKey]:
+    """Every split that the plan's trials can need."""
+    draws = sorted(
+        {stage.draw(number) for stage in STAGES.values() for number in range(plan.study.repeats)} | {0}
+    )
     cohorts = dict.fromkeys(arm.recipe.cohort for arm, _ in plan.arms)
-    return {cohort.label: split(images, cohort, plan.study.seed, draw=0) for cohort in cohorts}
+    return [SplitKey(cohort, draw) for cohort in cohorts for draw in draws]
 
 
-def ready_arms(plan: Plan, images: Catalogue, parts: dict[str, Parts], ledger: Ledger) -> list[RegisteredArm]:
-    known = ledger.arms()
-    arms: dict[str, RegisteredArm] = {}
-    for arm, networks in plan.arms:
-        traits = identity(plan.study, arm, networks, images.fingerprint)
-        # Cut down to one size, arms that differ in a real study may not in a smoke run.
-        key = key_of(traits, arm.name) if plan.smoke else key_of(traits)
-        if key in arms:
-            problem = f"the arms '{arms[key].arm.name}' and '{arm.name}' come to the same settings. Keep one."
-            raise plan.written.error(("compare",), problem)
+def match_arms(
+    plan: Plan, data: Dataset, ledger: Ledger, past: dict[str, list[Trial]]
+) -> list[RegisteredArm]:
+    """The plan's arms, each under the id of the stored arm that it is, or a new one."""
+    stored = ledger.arms().values()
+    known = dict(zip(identity_keys((arm.identity for arm in stored), plan.defaults), stored, strict=True))
+    identities = [identity(plan.study, arm, specs, data.fingerprint) for arm, specs in plan.arms]
+    if plan.smoke:  # Cut down to one size, arms that differ in the real study may not here.
+        identities = [each | {"place": place} for place, each in enumerate(identities)]
+    given = data.catalogue.given is not None and "validation" in data.catalogue.given
+    effects = [
+        each | {"validation": 0} if given and each["split"] == "given" else each for each in identities
+    ]
+    refuse_twins([arm for arm, _ in plan.arms], list(map(key_of, effects)), plan.written)
+    arms = []
+    for (arm, specs), traits, key in zip(
+        plan.arms, identities, identity_keys(identities, plan.defaults), strict=True
+    ):
+        before = known.get(key)
+        searched = [trial for trial in past.get(before.id, []) if trial.stage is SEARCH] if before else []
+        # Format 1 could try a recipe twice. Such trials still count.
+        twice = len(searched) - len({recipe_key(arm, specs, trial.point) for trial in searched})
         record = ArmRecord(
-            id=key,
+            id=before.id if before else key,
             name=arm.name,
             compared=arm.compared,
-            fixed=fixed_settings(arm, networks),
+            recipe=shared_recipe(arm, specs),
             search={name: space.plain(dimension) for name, dimension in arm.search.items()},
-            trials=arm.trials,
+            trials=min(arm.most_trials, arm.trials + twice),
             cohort=arm.recipe.cohort.label,
-            # Batch norm sees one piece at a time, so an arm keeps its piece size on any machine.
-            micro_batch=known[key].micro_batch if key in known else plan.capacity.micro_batch(networks),
+            # Batch norm sees one micro-batch at a time, so an arm keeps their size on any machine.
+            micro_batch=before.micro_batch if before else plan.capacity.micro_batch(specs),
             identity=traits,
         )
-        arms[key] = RegisteredArm(
-            arm, record, networks, len(parts[record.cohort].train), plan.capacity.resources.ranks
-        )
-    return list(arms.values())
+        training_images = len(data.splits[SplitKey(arm.recipe.cohort)].train)
+        arms.append(RegisteredArm(arm, record, specs, training_images, plan.capacity.resources.ranks))
+    return arms
 
 
-def register(
-    plan: Plan, images: Catalogue, parts: dict[str, Parts], arms: list[RegisteredArm], ledger: Ledger
-) -> dict[str, str]:
-    """Returns where the folder keeps its own copy of each of the user's preprocessing functions."""
-    _explain_fresh_starts(arms, ledger)
-    _explain_pieces(arms)
-    code = {
-        net.recipe.preprocess: _kept(net.recipe.preprocess, plan.out)
-        for net in plan.networks
-        if net.recipe.code
-    }
-    settings, machine = (
-        _replaced(as_mapping(plan.study, plan.default_split), code),
+def register(plan: Plan, data: Dataset, arms: list[RegisteredArm], ledger: Ledger) -> dict[str, str]:
+    """Make the plan the folder's current study. Returns where the folder keeps each of the user's functions."""
+    _explain_fresh_starts(plan, arms, ledger)
+    _explain_micro_batches(arms)
+    code = {str(ref): _kept(ref, plan.out) for spec in plan.specs for ref in spec.recipe.code.values()}
+    resolved = as_mapping(spelt_out(plan.study, plan.defaults.for_data(plan.has_parts)))
+    content = with_texts(resolved, lambda text: str(code.get(text, without_home(text))))
+    origin, machine = (
+        str(plan.written.file.resolve()) if plan.written.file else None,
         environment(plan.machines),
     )
-    classes = list(images.classes)
-    data = DataRecord(
-        images.name,
-        images.synthetic,
-        images.credit,
-        classes,
-        len(images),
-        images.known_leaf_share,
-        images.notes,
-        images.fingerprint,
+    study = Description(
+        Study.model_validate(content), as_yaml(content), origin, plan.smoke, machine, data.record
     )
-    excluded = [[item.path, item.label, item.reason] for item in images.excluded]
-    columns = {cohort: _column(drawn, len(images)) for cohort, drawn in parts.items()}
-    labels, groups = images.labels.tolist(), images.groups.tolist()
-    rows = ImageRecords(
-        classes, images.paths, images.files, labels, groups, columns, excluded, images.digests
-    )
-    ledger.describe(settings, machine, data, rows, [arm.record for arm in arms])
-    write_durably(plan.out / "study.yaml", as_yaml(settings).encode())
+    _write_study_file(plan.out, study, ledger.description())
+    records = [arm.record for arm in arms]
+    ledger.describe(study, plan.defaults, records, data.images, data.splits, data.catalogue.signatures)
     write_durably(plan.out / "environment.json", json.dumps(machine, indent=2).encode())
-    return {name: str(plan.out / kept) for name, kept in code.items()}
+    return {name: str(kept.at(plan.out / kept.file)) for name, kept in code.items()}
 
 
-def _kept(preprocess: str, out: Path) -> str:
-    file, _, function = preprocess.rpartition(":")
-    kept = Path("code") / file_digest(Path(file))[:12] / Path(file).name
-    write_durably(out / kept, Path(file).read_bytes())
-    return f"{kept}:{function}"
+def _write_study_file(out: Path, study: Description, before: Description | None) -> None:
+    """Write `study.yaml`, unless that is this run's input or the user has edited it."""
+    file = out / STUDY_FILE
+    held = file.read_bytes() if file.exists() else None
+    if held == study.text.encode():
+        return
+    if held is not None and (str(file) == study.origin or not before or held != before.text.encode()):
+        say(f"{file} is left as it is. The study as it is run now is in {SECOND_STUDY_FILE}.")
+        file = out / SECOND_STUDY_FILE
+    if str(file) != study.origin:
+        write_durably(file, study.text.encode())
 
 
-def _replaced(value: Any, names: dict[str, str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _replaced(item, names) for key, item in value.items()}
-    return [_replaced(item, names) for item in value] if isinstance(value, list) else names.get(value, value)
+def _kept(ref: CodeRef, out: Path) -> CodeRef:
+    kept = ref.at(Path("code", file_digest(ref.file)[:12], ref.file.name))
+    if not (out / kept.file).exists() or file_digest(out / kept.file) != file_digest(ref.file):
+        write_durably(out / kept.file, ref.file.read_bytes())
+    return kept
 
 
-def _column(parts: Parts, count: int) -> list[str]:
-    column = np.full(count, "", dtype=object)
-    for name, rows in vars(parts).items():
-        column[rows] = name
-    return list(column)
-
-
-def _explain_fresh_starts(arms: list[RegisteredArm], ledger: Ledger) -> None:
+def _explain_fresh_starts(plan: Plan, arms: list[RegisteredArm], ledger: Ledger) -> None:
     known, before = ledger.arms(), {arm.name: arm for arm in ledger.current_arms()}
     reasons = defaultdict(list)
     for new in (arm.record for arm in arms):
         if new.id not in known and new.name in before:
-            reasons[", ".join(differences(before[new.name].identity, new.identity))].append(new.name)
-    for changed, names in reasons.items():
+            changed = differences(before[new.name].identity, new.identity, plan.defaults)
+            reasons[", ".join(changed)].append(new.name)
+    for reason, names in reasons.items():
         who = f"The arm '{names[0]}' starts" if len(names) == 1 else f"{len(names)} arms start"
-        say(f"{who} afresh, because of a change in {changed}. The earlier results stay stored.")
+        say(f"{who} afresh, because of a change in {reason}. The earlier results stay stored.")
 
 
-def _explain_pieces(arms: list[RegisteredArm]) -> None:
+def _explain_micro_batches(arms: list[RegisteredArm]) -> None:
     sizes = [
         arm.record.micro_batch
         for arm in arms

@@ -32,4 +32,4 @@ def _with(arm: Arm, **settings: int) -> Arm:
     search = {name: dimension for name, dimension in arm.search.items() if name not in settings}
     # Without a dimension left, one with a single choice keeps the search stage.
     search = search or ({"epochs": [1]} if arm.search else {})
-    return replace(arm, recipe=arm.recipe.replace(**settings), search=search, trials=min(arm.trials, 1))
+    return replace(arm, recipe=arm.recipe.replace(**settings), search=search, most_trials=min(arm.trials, 1))

@@ -5,20 +5,21 @@ import shlex
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.cache import release_entries
 from orchestrator.data.catalogue import Catalogue, catalogue
 from orchestrator.driver import smoke
-from orchestrator.driver.folder import claimed
+from orchestrator.driver.dataset import split_dataset
+from orchestrator.driver.folder import claimed, refuse_another_study
 from orchestrator.driver.inputs import decode_pixels, fetch_weights
 from orchestrator.driver.logfile import logging_to
 from orchestrator.driver.plan import Plan
 from orchestrator.driver.plan_text import print_plan
 from orchestrator.driver.progress import View
-from orchestrator.driver.registration import draw_parts, ready_arms, register
+from orchestrator.driver.registration import match_arms, register, split_keys
 from orchestrator.ledger.standings import trials_by_arm
 from orchestrator.ledger.store import Ledger
 from orchestrator.report.standings_text import show_ranking
@@ -51,25 +52,35 @@ def run_sweep(plan: Plan, started: float) -> Results:
 
 def _sweep(plan: Plan, ledger: Ledger, started: float) -> Results:
     images = _checked_images(plan)
-    parts = draw_parts(plan, images)
-    arms = ready_arms(plan, images, parts, ledger)
+    data = split_dataset(images, split_keys(plan), plan.study.seed, ledger)
+    past = trials_by_arm(ledger.trials())
+    arms = match_arms(plan, data, ledger, past)
+    refuse_another_study(plan, images, [arm.record for arm in arms], ledger)
+    for note in data.notes:
+        say(note)
     deadline = plan.study.time_limit and started + plan.study.time_limit
-    queue = TrialQueue(plan.study, arms, trials_by_arm(ledger.trials()), plan.capacity.slots, deadline)
-    needed = [
-        net for state in queue.arms.values() if not state.standing.finished for net in state.ready.networks
-    ]
+    queue = TrialQueue(plan.study, arms, past, plan.capacity.slots, deadline)
+    # While any arm has trials left, each may yet win and so get more.
+    needed = [] if queue.done else plan.specs
     # Whatever can refuse the study comes before the ledger takes it as the current one.
-    weights, pixels = fetch_weights(plan, needed), decode_pixels(images, needed)
-    code = register(plan, images, parts, arms, ledger)
-    inputs = PreparedInputs(images, pixels, weights, code, plan.capacity.resident_bytes)
-    mirror = Mirror(ledger.read())
-    trained = False
-    try:
-        _train(plan, queue, ledger, inputs, mirror)
-        trained = True
-    finally:
-        with _sigterm_interrupts():  # Ray's shutdown has put the system's own handler back.
-            results = _conclude(ledger, mirror, in_haste=not trained)
+    weights = fetch_weights(plan, needed)
+    with ExitStack() as ray:
+        # The workers import torch while the images are decoded.
+        scratch = ray.enter_context(_ray_for(plan)) if needed else None
+        with _sigterm_interrupts():  # Joining a cluster installs a handler of Ray's own.
+            pixels = decode_pixels(images, needed)
+            code = register(plan, data, arms, ledger)
+        inputs = PreparedInputs(
+            data.catalogue, data.splits, pixels, weights, code, plan.capacity.resident_bytes
+        )
+        mirror, trained = Mirror(ledger.read()), False
+        try:
+            with ray, _sigterm_interrupts():
+                _train(plan, queue, ledger, inputs, mirror, scratch)
+            trained = True
+        finally:
+            with _sigterm_interrupts():  # Ray's shutdown has put the system's own handler back.
+                results = _conclude(ledger, mirror, in_haste=not trained)
     _sign_off(results, queue)
     return results
 
@@ -80,28 +91,30 @@ def _checked_images(plan: Plan) -> Catalogue:
     for note in filter(None, [images.credit, *images.notes]):
         say(note)
     if not images.synthetic:
-        known = f"The leaf is known for {images.known_leaf_share:.0%} of the images"
-        rest = (
-            "the rest are grouped with their copies and variants. `orchestrate audit` looks for more groups"
-        )
-        say(f"{known}; {rest}." if images.known_leaf_share < 1 else f"{known}.")
+        say(f"The leaf is known for {images.known_leaf_share:.0%} of the images. {images.grouping}".strip())
     return images.sample(smoke.IMAGES_PER_CLASS) if plan.smoke else images
 
 
-def _train(plan: Plan, queue: TrialQueue, ledger: Ledger, inputs: PreparedInputs, mirror: Mirror) -> None:
-    if stored := sum(t.status != "running" for arm in queue.standings for t in arm.searches + arm.repeats):
+def _train(
+    plan: Plan,
+    queue: TrialQueue,
+    ledger: Ledger,
+    inputs: PreparedInputs,
+    mirror: Mirror,
+    scratch: Path | None,
+) -> None:
+    if stored := sum(t.status != "running" for arm in queue.standings for t in arm.trials):
         say(f"{stored:,} trials are already done, and are not run again.")
     view = View(queue)
     controller = TrialController(queue, ledger, inputs, [view.hear, mirror.hear])
-    if queue.done:
+    if not scratch:
         return
-    if any(net.recipe.freeze for net in plan.networks):
+    if any(net.recipe.freeze for net in plan.specs):
         say("A frozen backbone first runs once on every image and view, so its first trial starts slowly.")
-    with view.shown(), _ray_for(plan) as scratch:
+    with view.shown():
         from orchestrator.runtime.tune_adapter import run_trials
 
-        with _sigterm_interrupts():  # Joining a cluster installs a handler of Ray's own.
-            run_trials(controller, plan.capacity, scratch, view.tick, bool(plan.address))
+        run_trials(controller, plan.capacity, scratch, view.tick, bool(plan.address))
 
 
 def _ray_for(plan: Plan) -> AbstractContextManager[Path]:
@@ -110,7 +123,9 @@ def _ray_for(plan: Plan) -> AbstractContextManager[Path]:
 
         return connected_ray(plan.address)
     slots, resources = plan.capacity.slots, plan.capacity.resources
-    return local_ray(slots * resources.workers * resources.cpus, len(plan.machines[0].gpus))
+    return local_ray(
+        slots * resources.workers * resources.cpus, len(plan.machines[0].gpus), plan.capacity.processes
+    )
 
 
 def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> Results:
@@ -139,7 +154,12 @@ def _conclude(ledger: Ledger, mirror: Mirror, in_haste: bool) -> Results:
 
 
 def _sign_off(results: Results, queue: TrialQueue) -> None:
-    if not all(arm.finished for arm in queue.standings):
+    if (
+        queue.waiting
+        or queue.running
+        or queue.unstarted().total()
+        or not all(arm.finished for arm in queue.standings)
+    ):
         say("The time limit ended this run. The same command goes on from each trial's last whole epoch.")
     for arm, cause in results.failures.items():
         say(f"The arm '{arm}' ended without a result. The first cause: {cause}", style="red")

@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch.nn import functional
 
 from orchestrator.data.catalogue import exclusions
 from orchestrator.data.sources.listing import Excluded, folded
 from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.model import Diagnosis, Model
+from orchestrator.metrics import Predictions, class_scores, confusion, scores
 from orchestrator.study.source import DataSpec
 from orchestrator.terminal import counted, some, track
-from orchestrator.training.metrics import class_scores, confusion, scores
 
 
 @dataclass(frozen=True)
@@ -133,12 +131,11 @@ def _rows(found: Survey, part: str | None) -> list[int]:
 
 def _figures(truth: np.ndarray, answers: list[Diagnosis], classes: list[str]) -> dict[str, Any]:
     logits = np.stack([answer.logits for answer in answers])
-    loss = functional.cross_entropy(torch.from_numpy(logits).double(), torch.from_numpy(truth)).item()
     matrix = confusion(truth, logits.argmax(1), len(classes))
     columns = class_scores(matrix)._asdict()
     return {
         "images": len(truth),
-        "scores": scores(truth, logits.argmax(1), len(classes)) | {"loss": loss},
+        "scores": scores(truth, Predictions.from_logits(np.arange(len(truth)), truth, logits)),
         "mean_confidence": float(np.mean([answer.confidence for answer in answers])),
         "per_class": [
             {"class": classes[at]} | {name: column[at].item() for name, column in columns.items()}

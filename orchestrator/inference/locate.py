@@ -1,6 +1,9 @@
 """From the folder that a user names to one saved model."""
 
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.ledger.models import CARD, model_folder, read_card
@@ -21,20 +24,26 @@ def locate(folder: Path, arm: str | None) -> Path:
     return found
 
 
-def seen_digests(folder: Path, trial: int) -> set[str] | None:
-    """Of the images that a trial was trained or validated on. A model folder alone does not say."""
+class SeenImages(NamedTuple):
+    digests: set[str]
+    files: list[str]
+    signatures: np.ndarray | None
+    """Format 1 did not store them."""
+
+
+def seen_images(folder: Path, trial: int) -> SeenImages | None:
+    """The images that a trial was trained or validated on. A model folder alone does not say."""
     if not (folder / FILE).is_file():
         return None
     with open_ledger(folder) as ledger:
         study = ledger.read()
-        images = ledger.images(study.data.fingerprint)
-    arm = next((each.arm for each in study.trials if each.id == trial), None)
-    cohort = next((each.cohort for each in study.arms if each.id == arm), None)
-    if cohort is None:
-        return None
-    return {
-        digest for digest, part in zip(images.digests, images.parts[cohort], strict=True) if part != "test"
-    }
+        found = next((each for each in study.trials if each.id == trial), None)
+        if not found or found.arm not in [arm.id for arm in study.arms]:
+            return None
+        rows = ledger.parts(study)[found.recipe.cohort.label].rows("validation", *found.stage.trains_on)
+        images, signatures = ledger.images(study.data.fingerprint), ledger.signatures(study.data.fingerprint)
+    digests, files = {images.digests[row] for row in rows}, [images.files[row] for row in rows]
+    return SeenImages(digests, files, None if signatures is None else signatures[rows])
 
 
 def _in_study(folder: Path, arm: str | None) -> Path:

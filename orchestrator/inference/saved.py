@@ -1,18 +1,16 @@
 """A model folder, read as something that a stranger may have written."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
 import timm
 import torch
-from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.data.preprocess import Preprocessor, preprocessor
 from orchestrator.errors import UserError
-from orchestrator.ledger.models import CARD, CODE, WEIGHTS, ModelCard, read_card
-from orchestrator.study.recipe import Recipe
+from orchestrator.ledger.models import CARD, CODE, WEIGHTS, ModelCard, read_card, unusable_card
+from orchestrator.study.recipe import ResolvedRecipe
 from orchestrator.training.model import Classifier, build
 
 
@@ -24,8 +22,14 @@ class UntrustedCode(UserError):
 class SavedModel:
     folder: Path
     card: ModelCard
-    recipe: Recipe
-    size: int
+
+    @property
+    def recipe(self) -> ResolvedRecipe:
+        return self.card.recipe
+
+    @property
+    def size(self) -> int:
+        return self.recipe.image_size
 
     def network(self) -> Classifier:
         """A fresh copy, ready to predict."""
@@ -53,21 +57,10 @@ class SavedModel:
 
 
 def read_model(folder: Path) -> SavedModel:
-    try:
-        card = TypeAdapter(ModelCard).validate_python(vars(read_card(folder)))
-        recipe = Recipe.model_validate(card.recipe)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise _refusal(folder, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    if not recipe.image_size or len(card.classes) < 2 or not 0 < card.temperature < math.inf:
-        raise _refusal(folder, "it needs an image_size, two classes or more, and a positive temperature")
+    card = read_card(folder)
     # timm would read a name such as `hf-hub:…` as an order to download.
-    if not timm.is_model(recipe.model):
-        raise _refusal(folder, f"timm {timm.__version__} has no model '{recipe.model}'")
-    if recipe.code and (recipe.code != Path(CODE) or (folder / CODE).is_symlink()):
-        raise _refusal(folder, f"a model's code can only be the file {CODE} in its own folder")
-    return SavedModel(folder, card, recipe, recipe.image_size)
-
-
-def _refusal(folder: Path, reason: str) -> UserError:
-    return UserError(f"{folder / CARD} is not a usable model description ({reason}).")
+    if not timm.is_model(card.recipe.model):
+        raise unusable_card(folder, f"timm {timm.__version__} has no model '{card.recipe.model}'")
+    if any(ref.file != Path(CODE) or (folder / CODE).is_symlink() for ref in card.recipe.code.values()):
+        raise unusable_card(folder, f"a model's code can only be the file {CODE} in its own folder")
+    return SavedModel(folder, card)

@@ -10,13 +10,14 @@ from filelock import FileLock
 
 from orchestrator.driver.folder import claimed
 from orchestrator.errors import UserError
-from orchestrator.files import remove, write_durably
+from orchestrator.files import remove, without_home, write_durably
 from orchestrator.hashing import file_digest, key_of
 from orchestrator.launch.remote_paths import OUT, STUDY, SYNC_RECORD, RemoteFolder, local_path, with_paths
 from orchestrator.launch.ssh import Connection
-from orchestrator.ledger.records import StudyRecord
+from orchestrator.ledger.records import Description, StudyRecord
 from orchestrator.ledger.store import FILE, open_ledger
-from orchestrator.study.writer import as_yaml
+from orchestrator.study.schema import Study
+from orchestrator.study.writer import as_mapping, as_yaml
 
 
 @dataclass
@@ -69,12 +70,17 @@ def use_local_paths(folder: Path, remote: RemoteFolder) -> None:
     """Name the user's own files in place of the head's copies, so that `report` and `sweep` work here."""
     if not (study := _study_in(folder)):
         return
-    settings = with_paths(study.settings, lambda _, path: local_path(path, remote))
-    with open_ledger(folder) as ledger:
+    content = with_paths(as_mapping(study.settings), lambda _, path: without_home(local_path(path, remote)))
+    with open_ledger(folder, create=True) as ledger:
         images = ledger.images(study.data.fingerprint)
         images = replace(images, files=[local_path(file, remote) for file in images.files])
-        ledger.describe(settings, study.environment, study.data, images, study.arms)
-    write_durably(folder / STUDY, as_yaml(settings).encode())
+        here = Description(
+            Study(**content), as_yaml(content), None, study.smoke, study.environment, study.data
+        )
+        ledger.describe(
+            here, ledger.defaults(), study.arms, images, {}, ledger.signatures(study.data.fingerprint)
+        )
+    write_durably(folder / STUDY, here.text.encode())
 
 
 def merge(incoming: Path, out: Path) -> Path:
@@ -124,7 +130,7 @@ def _is_taken(path: Path) -> bool:
 
 
 def _is_as_written(file: Path, study: StudyRecord) -> bool:
-    return not file.is_symlink() and file.read_bytes() == as_yaml(study.settings).encode()
+    return not file.is_symlink() and file.read_bytes() == study.text.encode()
 
 
 def _study_in(folder: Path) -> StudyRecord | None:

@@ -66,4 +66,4 @@ def with_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> 
         return {name: with_paths(item, change, name) for name, item in value.items()}
     if isinstance(value, list):
         return [with_paths(item, change, key) for item in value]
-    return change(key, value) if key in PATH_KEYS and str(value).startswith("/") else value
+    return change(key, value) if key in PATH_KEYS and str(value).startswith(("/", "~/")) else value

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.driver.folder import claimed
+from orchestrator.driver.plan import check_study
 from orchestrator.errors import UserError
 from orchestrator.launch.cluster_file import read_cluster_file
 from orchestrator.launch.download import SyncRecord, digests, download, finished_trials
@@ -19,7 +20,7 @@ from orchestrator.launch.remote_paths import FILES, INPUTS, JOB_FILE, OUT, Remot
 from orchestrator.launch.ssh import Connection, Unreachable
 from orchestrator.launch.upload import Upload, prepare_upload
 from orchestrator.ledger.store import FILE
-from orchestrator.study.reader import open_study, read_study
+from orchestrator.study.reader import open_study
 from orchestrator.terminal import counted, say
 
 RECONNECTIONS, RECONNECT_SECONDS = 40, 15
@@ -65,8 +66,8 @@ class Launch:
             say(f"First install {' and '.join(missing)} on this machine.", style="yellow")
 
     def _planned_start(self) -> list[str]:
-        study = read_study(self.written)
-        upload = prepare_upload(study, self.written)
+        checked = check_study(self.written, self.out)
+        study, upload = checked.study, prepare_upload(checked)
         trials = sum(arm.trials + study.repeats for arm in upload.arms)
         say(f"Study    {self.name}: {counted(len(upload.arms), 'arm')}, {counted(trials, 'trial')}")
         return [
@@ -98,12 +99,13 @@ class Launch:
         return status
 
     def _checked_upload(self) -> Upload:
-        study = read_study(self.written)
-        upload = prepare_upload(study, self.written)
-        with claimed(self.out, Path(study.data.source)):
+        checked = check_study(self.written, self.out)
+        study, upload = checked.study, prepare_upload(checked)
+        with claimed(self.out, Path(study.data.source)) as ledger:
+            local = ledger.description()
             record, file = SyncRecord.read(self.out), self.written.file and self.written.file.resolve()
             if file and file.parent != self.out:
-                earlier = Path(record.study_file or file)
+                earlier = Path(record.study_file or (local and local.origin) or file)
                 if not self.out_was_given and earlier.exists() and not earlier.samefile(file):
                     raise UserError(
                         f"{self.out} holds another study of the same name, from {earlier}. Give this one a `name` "

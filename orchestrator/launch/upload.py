@@ -4,20 +4,18 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.data.catalogue import count_images
 from orchestrator.data.sources import plantvillage
 from orchestrator.data.sources.files import is_image, is_table, walk
 from orchestrator.data.sources.listing import NO_ROW
 from orchestrator.data.sources.reader import list_source
+from orchestrator.driver.plan import CheckedStudy
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.launch.remote_paths import FILES, STUDY, anonymous, with_paths
-from orchestrator.study.arms import Arm, expand
-from orchestrator.study.document import Document
-from orchestrator.study.schema import Study
+from orchestrator.study.arms import Arm
+from orchestrator.study.code import CodeRef
 from orchestrator.study.source import NAMED_SETS, DataSpec
-from orchestrator.study.writer import as_mapping, as_yaml
-from orchestrator.training.model_spec import checked_arms
+from orchestrator.study.writer import as_mapping, as_yaml, spelt_out
 
 
 @dataclass(frozen=True)
@@ -38,24 +36,24 @@ class Upload:
             (folder / name).symlink_to(file)
 
 
-def prepare_upload(study: Study, written: Document) -> Upload:
-    """Check the study and list its files, so that a mistake ends the launch before any machine is paid for."""
-    expand(study, written)
-    *_, has_parts = count_images(study.data)
-    default_split, arms = checked_arms(study, written, has_parts)
+def prepare_upload(checked: CheckedStudy) -> Upload:
+    """List a study's files. It is checked here, so that a mistake ends the launch before a machine is paid for."""
+    study = spelt_out(checked.study, checked.defaults.for_data(checked.has_parts))
     files = _data_files(study.data)
 
     def sent(key: str, value: str) -> str:
         if key in ("weights", "preprocess"):
-            file = value.rpartition(":")[0] if key == "preprocess" else value
+            file = ref.file if (ref := CodeRef.parse(value)) else value
             files[anonymous(file)] = Path(file)
         return FILES + anonymous(value)
 
-    text = as_yaml(with_paths(as_mapping(study, default_split), sent))
+    text = as_yaml(with_paths(as_mapping(study), sent))
     files = {FILES + place: file for place, file in sorted(files.items())}
     stats = {name: file.stat() for name, file in files.items()}
     key = key_of(text, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
-    return Upload(text, [arm for arm, _ in arms], files, sum(stat.st_size for stat in stats.values()), key)
+    return Upload(
+        text, [arm for arm, _ in checked.arms], files, sum(stat.st_size for stat in stats.values()), key
+    )
 
 
 def _data_files(spec: DataSpec) -> dict[str, Path]:

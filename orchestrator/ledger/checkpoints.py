@@ -33,10 +33,6 @@ class Checkpoints:
         self.discard(trial)
         return 0, None
 
-    def keep_only(self, trials: list[Trial]) -> None:
-        for file in set(self.folder.glob("*")) - {self._file(trial) for trial in trials}:
-            remove(file)
-
     def discard(self, trial: Trial) -> None:
         remove(self._file(trial))
 

@@ -1,33 +1,51 @@
-"""Saved models on disk: `models/<trial>/` for each arm, and `model/` for the winner."""
+"""Saved models on disk: `models/<trial>/` for each arm, and `model/` for the winner.
 
-import filecmp
+Users keep files of their own in these folders, so a model is written and removed file by file. Its description is
+the first to go and the last to come, so a folder that has one is whole.
+"""
+
 import json
-import shutil
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from orchestrator.errors import UserError
-from orchestrator.files import remove, replacing, sync_names, write_durably
+from orchestrator.files import set_aside, write_durably
 from orchestrator.ledger.records import Trial
+from orchestrator.metrics import Scores
+from orchestrator.study.recipe import ResolvedRecipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CARD = "model.json"
 WEIGHTS = "model.safetensors"
 CODE = "preprocess.py"
 
 
-@dataclass(frozen=True)
-class ModelCard:
-    classes: list[str]
-    recipe: dict[str, Any]
+class ModelCard(BaseModel):
+    """The content of `model.json`. Format 1 lacks the fields that have defaults."""
+
+    model_config = ConfigDict(frozen=True)
+
+    classes: Annotated[list[str], Field(min_length=2)]
+    recipe: ResolvedRecipe
     """A user's preprocessing is `preprocess.py:function`, a file in the model's folder."""
-    temperature: float
+    temperature: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     arm: str
     trial: int
     stage: str
     data: str
+    test: Scores | None = None
+    """This very model's scores on the test images. None if it is untested."""
+    smoke: bool = False
     format_version: int = FORMAT_VERSION
+
+    @property
+    def files(self) -> list[str]:
+        """The other files of the model's folder that belong to the model."""
+        return [WEIGHTS, *[CODE] * bool(self.recipe.code)]
 
 
 def model_folder(study_folder: Path, trial: Trial) -> Path:
@@ -35,26 +53,33 @@ def model_folder(study_folder: Path, trial: Trial) -> Path:
 
 
 def write_model(folder: Path, card: ModelCard, weights: bytes) -> None:
-    """`card.recipe` names the user's preprocessing file where it now is; the model gets its own copy."""
-    content = asdict(card)
-    code, _, function = card.recipe["preprocess"].rpartition(":")
-    if card.recipe["weights"]:
-        content["recipe"]["weights"] = Path(card.recipe["weights"]).name
-    with replacing(folder) as scratch:
-        write_durably(scratch / WEIGHTS, weights)
-        if code:
-            write_durably(scratch / CODE, Path(code).read_bytes())
-            content["recipe"]["preprocess"] = f"{CODE}:{function}"
-        write_durably(scratch / CARD, json.dumps(content, indent=2).encode())
-    sync_names(folder.parent)
+    """`card.recipe` names the user's files where they now are. The model gets its own copy of the code."""
+    files, recipe = {WEIGHTS: weights}, card.recipe
+    if ref := recipe.code.get("preprocess"):
+        files[CODE], recipe = ref.file.read_bytes(), recipe.replace(preprocess=str(ref.at(CODE)))
+    if recipe.weights:
+        recipe = recipe.replace(weights=Path(recipe.weights).name)
+    _write(folder, files, card.model_copy(update={"recipe": recipe}).model_dump_json(indent=2).encode())
 
 
-def drop_stray_models(study_folder: Path, trials: list[Trial]) -> None:
-    """Those that the ledger does not list, which a crash between the two writes leaves."""
-    listed = {model_folder(study_folder, trial) for trial in trials if trial.has_model}
-    for folder in set(study_folder.glob("models/*")) - listed:
-        if folder.name.isdigit():
-            remove(folder)
+def copy_model(source: Path, target: Path) -> None:
+    """Make a real copy, so that nothing done to the winner's folder can harm the arm's own."""
+    files = {name: (source / name).read_bytes() for name in (*read_card(source).files, CARD)}
+    if not all(
+        (target / name).is_file() and (target / name).read_bytes() == new for name, new in files.items()
+    ):
+        _write(target, files, files.pop(CARD))
+
+
+def remove_model(folder: Path) -> None:
+    """Remove the model's own files, and the folder if nothing else is in it."""
+    names = [WEIGHTS]
+    with suppress(UserError):
+        names = read_card(folder).files
+    for name in (CARD, *names):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def read_card(folder: Path) -> ModelCard:
@@ -65,18 +90,21 @@ def read_card(folder: Path) -> ModelCard:
                 f"The model in {folder} has format version {content['format_version']}, and this release "
                 f"reads up to {FORMAT_VERSION}. Upgrade orchestrate to open it."
             )
-        return ModelCard(**content)
+        return ModelCard.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise unusable_card(folder, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder / CARD} is not a readable model description ({error}).") from None
 
 
-def copy_model(source: Path, target: Path) -> None:
-    """A real copy, so that nothing done to the winner's folder can harm the arm's own."""
-    names = [file.name for file in source.iterdir() if file.is_file()]
-    filecmp.clear_cache()
-    if filecmp.cmpfiles(source, target, names, shallow=False)[0] == names:
-        return
-    with replacing(target) as scratch:
-        scratch.mkdir()
-        for name in names:  # `copytree` would hide a full disk inside an error of its own.
-            shutil.copy2(source / name, scratch / name)
+def unusable_card(folder: Path, reason: str) -> UserError:
+    return UserError(f"{folder / CARD} is not a usable model description ({reason}).")
+
+
+def _write(folder: Path, files: Mapping[str, bytes], card: bytes) -> None:
+    remove_model(folder)
+    for name, content in {**files, CARD: card}.items():
+        if (folder / name).exists() and (folder / name).read_bytes() != content:
+            set_aside(folder / name)
+        write_durably(folder / name, content)

@@ -4,9 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from orchestrator.ledger.stages import Stage
+from orchestrator.metrics import Scores
+from orchestrator.study.recipe import Recipe, ResolvedRecipe
+from orchestrator.study.schema import Study
+from orchestrator.study.space import Point
 from orchestrator.training.job import Epoch
 
-Stage = Literal["search", "repeat"]
 Status = Literal["running", "complete", "pruned", "failed"]
 
 
@@ -15,15 +19,20 @@ class ArmRecord:
     id: str
     name: str
     compared: dict[str, Any]
-    fixed: dict[str, Any]
-    """Every setting that is not searched."""
+    recipe: Recipe
+    """With the defaults that all its trials share filled in. Its values for searched settings mean nothing."""
     search: dict[str, Any]
     trials: int
     cohort: str
     micro_batch: int
     """The most images that fit in memory at once."""
     identity: dict[str, Any]
-    """What `id` is the hash of."""
+    """What a later run must match to go on with this arm."""
+
+    @property
+    def fixed(self) -> dict[str, Any]:
+        """Every setting that is not searched, as a study file writes it."""
+        return self.recipe.model_dump(mode="json", exclude=set(self.search))
 
 
 @dataclass
@@ -33,10 +42,11 @@ class Trial:
     number: int
     """Counts from 0 within its arm and stage."""
     seed: int
-    point: dict[str, float]
-    """The place in the arm's search space: a number for a range, an index for a list."""
-    recipe: dict[str, Any]
+    point: Point
+    recipe: ResolvedRecipe
     started: float
+    sampler: str = ""
+    """What really chose its point: `tpe`, `random`, `grid` or `default`. Empty if it took another trial's."""
     id: int = 0
     status: Status = "running"
     """`running` also covers a trial that was interrupted and will go on."""
@@ -44,11 +54,12 @@ class Trial:
     seconds: float = 0
     ended: float | None = None
     parameters: int | None = None
+    temperature: float | None = None
     best_epoch: int | None = None
     safe_epochs: int = 0
     """How many epochs a checkpoint holds. Later ones are run again after a crash."""
-    test: dict[str, float] = field(default_factory=dict)
-    """accuracy, loss, macro_precision, macro_recall and macro_f1, for a complete repeat."""
+    scores: dict[str, Scores] = field(default_factory=dict)
+    """Of a complete trial, by the set that it was evaluated on. The ledger has the predictions behind each."""
     has_model: bool = False
     epochs: list[Epoch] = field(default_factory=list)
 
@@ -56,6 +67,10 @@ class Trial:
     def best(self) -> Epoch:
         assert self.best_epoch
         return self.epochs[self.best_epoch - 1]
+
+    @property
+    def test(self) -> Scores:
+        return self.scores.get("test", {})
 
 
 @dataclass(frozen=True)
@@ -68,11 +83,14 @@ class DataRecord:
     known_leaf_share: float
     notes: list[str]
     fingerprint: str
+    """Identifies the images with their labels, groups and recorded parts."""
+    grouping: str = ""
+    """How the groups were found, in words. Format 1 did not say."""
 
 
 @dataclass(frozen=True)
 class ImageRecords:
-    """Parallel lists in the catalogue's order, which is what `Predictions.rows` counts in."""
+    """Parallel lists in the catalogue's order, which is what splits and predictions count rows in."""
 
     classes: list[str]
     paths: list[str]
@@ -80,36 +98,42 @@ class ImageRecords:
     """Where the images were at the last run. They may since have gone."""
     labels: list[int]
     groups: list[int]
-    parts: dict[str, list[str]]
-    """For each cohort, `train`, `validation` or `test`, as the search trials saw it."""
     excluded: list[list[str]]
     """Path, label and reason."""
     digests: list[str]
     """Of each file's bytes."""
+    content: str
+    """The catalogue's own fingerprint, which knows nothing of recorded parts."""
 
 
 @dataclass(frozen=True)
-class StudyRecord:
-    """The study as it was last run, and every trial that the folder has ever seen."""
+class Description:
+    """The study as it was last run."""
+
+    settings: Study
+    text: str
+    """What was written to the folder as the resolved study file."""
+    origin: str | None
+    """The study file that was run, if it was a file."""
+    smoke: bool
+    environment: dict[str, Any]
+    data: DataRecord
+
+
+@dataclass(frozen=True)
+class StudyRecord(Description):
+    """A study's description and arms, and every trial that its folder has ever seen."""
 
     folder: Path
     id: str
-    settings: dict[str, Any]
-    """The content of `study.yaml`."""
-    environment: dict[str, Any]
-    data: DataRecord
     arms: list[ArmRecord]
     superseded_arms: list[ArmRecord]
     trials: list[Trial]
 
     @property
     def name(self) -> str:
-        return str(self.settings["name"])
+        return self.settings.name
 
     @property
     def metric(self) -> str:
-        return str(self.settings["metric"])
-
-    @property
-    def repeats(self) -> int:
-        return int(self.settings["repeats"])
+        return str(self.settings.metric)

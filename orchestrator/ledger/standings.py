@@ -1,31 +1,47 @@
 """Which trials count, which recipe each arm chose, and how the arms rank."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from orchestrator.ledger.records import ArmRecord, StudyRecord, Trial
-from orchestrator.training.metrics import selection_key
+from orchestrator.ledger.stages import REPEAT, SEARCH, STAGES, Stage
+from orchestrator.metrics import selection_key
+from orchestrator.study.recipe import Recipe
+from orchestrator.study.schema import Study
+
+Ranking = dict[str, list["Standing"]]
+"""By cohort, in the order listed, with the best arm first."""
 
 
 @dataclass(frozen=True)
 class Standing:
     arm: ArmRecord
-    searches: list[Trial]
-    """Those that the study asks for, finished or not."""
+    wanted: dict[Stage, int]
+    """How many trials the arm is to have in each stage."""
+    stages: dict[Stage, list[Trial]]
+    """The trials that count, finished or not, in order of their number."""
     leader: Trial | None
-    """The best search trial so far."""
+    """The best exploring trial so far."""
     chosen: Trial | None
-    """The search trial whose recipe is repeated."""
-    repeats: list[Trial]
-    """Of the chosen recipe, finished or not, in order of their number."""
-    searched: bool
-    finished: bool
-    model: Trial | None
-    """The first complete repeat or, until there is one, the best trial so far."""
+    """The exploring trial whose recipe the later stages train."""
+    models: list[Trial]
+    """The trials whose models are kept. The one for users to take comes first."""
     scored: list[Trial]
-    """What the arm is ranked by: its complete repeats or, without any, its best complete search trial."""
+    """What the arm is ranked by: its complete repeats or, without any, its best complete exploring trial."""
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for trials in self.stages.values() for trial in trials]
+
+    @property
+    def searches(self) -> list[Trial]:
+        return self.stages[SEARCH]
+
+    @property
+    def repeats(self) -> list[Trial]:
+        return self.stages[REPEAT]
 
     @property
     def complete(self) -> list[Trial]:
@@ -35,74 +51,118 @@ class Standing:
     def failed(self) -> int:
         return sum(trial.status == "failed" for trial in self.repeats)
 
+    def left(self, stage: Stage) -> int:
+        """How many of the stage's trials have yet to end."""
+        return self.wanted[stage] - sum(trial.status != "running" for trial in self.stages[stage])
+
     @property
-    def recipe(self) -> dict[str, Any]:
+    def explored(self) -> bool:
+        return not any(self.left(stage) for stage in self.stages if stage.explores)
+
+    @property
+    def finished(self) -> bool:
+        """Whether all that the arm is ranked by has ended."""
+        return not any(self.left(stage) for stage in self.stages if not stage.winner_only)
+
+    @property
+    def model(self) -> Trial | None:
+        return self.model_for("model")
+
+    def model_for(self, folder: str) -> Trial | None:
+        return next((trial for trial in self.models if trial.stage.folder == folder), None)
+
+    @property
+    def recipe(self) -> Recipe:
         source = self.repeats[0] if self.repeats else self.chosen
-        return source.recipe if source else self.arm.fixed
+        return source.recipe if source else self.arm.recipe
+
+    @property
+    def tuned(self) -> dict[str, Any]:
+        """The value that each searched setting got, once one is chosen."""
+        return {name: self.recipe.plain(name) for name in self.arm.search} if self.chosen else {}
 
     @property
     def first_error(self) -> str:
-        return next((trial.error for trial in self.repeats + self.searches if trial.error), "")
+        return next((trial.error for trial in self.repeats + self.trials if trial.error), "")
 
-    def mean(self, column: str) -> float:
-        """Of a column of the best epochs, such as `val_accuracy`."""
-        return fmean(getattr(trial.best, column) for trial in self.scored)
+    def validation(self, metric: str) -> float:
+        """The mean of the best epochs of the trials that the arm is ranked by."""
+        return fmean(trial.best.validation[metric] for trial in self.scored)
 
 
-def standing(arm: ArmRecord, trials: list[Trial], metric: str, repeats: int) -> Standing:
+def standing(arm: ArmRecord, trials: list[Trial], study: Study) -> Standing:
     """`trials` are all that the arm ever ran."""
-    searches = [trial for trial in trials if trial.stage == "search" and trial.number < arm.trials]
-    searched = sum(trial.status != "running" for trial in searches) == arm.trials
-    every_repeat = [trial for trial in trials if trial.stage == "repeat" and trial.number < repeats]
-    ranked = _best_first(searches, metric)
+    wanted = {stage: stage.count(arm, study) for stage in STAGES.values()}
+    asked = sorted((trial for trial in trials if trial.number < wanted[trial.stage]), key=lambda t: t.number)
+    exploring = [trial for trial in asked if trial.stage.explores]
+    to_explore = sum(count for stage, count in wanted.items() if stage.explores)
+    ranked = best_first(exploring, study)
     chosen = leader = ranked[0] if ranked else None
-    if not searched:
+    if sum(trial.status != "running" for trial in exploring) < to_explore:
         # A time limit has the best recipe so far repeated. That stands until the search is over.
-        repeated = [trial.point for trial in every_repeat if trial.status != "failed"]
+        repeated = [trial.point for trial in asked if trial.stage is REPEAT and trial.status != "failed"]
         chosen = next((trial for trial in ranked if trial.point in repeated), chosen)
+    elif to_explore and not chosen:
+        wanted = {stage: count * stage.explores for stage, count in wanted.items()}
     point = chosen.point if chosen else {}
-    current = sorted(
-        (trial for trial in every_repeat if trial.point == point), key=lambda trial: trial.number
-    )
-    complete = [trial for trial in current if trial.status == "complete"]
-    ended = sum(trial.status != "running" for trial in current)
+    stages = {
+        stage: [trial for trial in asked if trial.stage is stage and (stage.explores or trial.point == point)]
+        for stage in wanted
+    }
+    complete = [trial for trial in stages[REPEAT] if trial.status == "complete"]
     # Where every repeat failed, the search's lucky run is no result.
-    refuted = bool(ended) and not complete
-    best_search = [trial for trial in ranked[:1] if trial.status == "complete" and not refuted]
-    stand_ins = [] if refuted else [*ranked, *current, *searches]
+    refuted = not complete and any(trial.status == "failed" for trial in stages[REPEAT])
+    best_explored = [trial for trial in ranked[:1] if trial.status == "complete" and not refuted]
+    # The last resort is a trial that no longer counts, as after `repeats` is lowered to 0.
+    earlier = [trial for trial in reversed(trials) if trial.status == "complete"]
+    stand_ins = [] if refuted else [*ranked, *stages[REPEAT], *exploring, *earlier]
     return Standing(
-        arm=arm,
-        searches=searches,
-        leader=leader,
-        chosen=chosen,
-        repeats=current,
-        searched=searched,
-        finished=searched and (ended == repeats or (bool(arm.trials) and not chosen)),
-        model=next((trial for trial in complete + stand_ins if trial.has_model), None),
-        scored=complete or best_search,
+        arm, wanted, stages, leader, chosen, _models(stages, stand_ins), complete or best_explored
     )
 
 
-def _best_first(searches: list[Trial], metric: str) -> list[Trial]:
-    """A pruned trial's recipe is chosen only if all that outlasted it went on to fail."""
-    usable = [trial for trial in searches if trial.status in ("complete", "pruned")]
+def best_first(explored: list[Trial], study: Study) -> list[Trial]:
+    """Later stages first. A pruned trial's recipe is chosen only if all that outlasted it went on to fail."""
+    order = list(STAGES.values())
     return sorted(
-        usable, key=lambda trial: (trial.status == "complete", trial.best.selection_key(metric)), reverse=True
+        (trial for trial in explored if trial.status in ("complete", "pruned")),
+        key=lambda t: (order.index(t.stage), t.status == "complete", t.best.selection_key(study.metric)),
+        reverse=True,
     )
 
 
-def rank(standings: list[Standing], metric: str) -> dict[str, list[Standing]]:
-    """Cohort by cohort in the order listed, best first, by validation scores alone."""
+def _models(stages: dict[Stage, list[Trial]], stand_ins: list[Trial]) -> list[Trial]:
+    """The first complete trial of each stage that trains the chosen recipe or, until there is one, a stand-in."""
+    saved = [
+        [trial for trial in trials if trial.status == "complete" and trial.has_model]
+        for stage, trials in reversed(stages.items())
+        if not stage.explores
+    ]
+    stand_in = next((trial for trial in stand_ins if trial.has_model and trial.stage.folder == "model"), None)
+    return [trials[0] for trials in saved if trials] or ([stand_in] if stand_in else [])
+
+
+def rank(standings: list[Standing], metric: str) -> Ranking:
+    """Order each cohort's arms by validation scores alone, on the repeats that they have in common.
+
+    Each repeat has validation images of its own, some easier than others, so means over unlike repeats cannot be
+    compared. The standings that are returned have only the common repeats in `scored`.
+    """
 
     def strength(arm: Standing) -> tuple[Any, ...]:
         if not arm.scored:
             return (False, False, False, (0, 0), bool(arm.model))
-        means = (arm.mean("val_accuracy"), arm.mean("val_macro_f1"), arm.mean("val_loss"))
-        return (True, bool(arm.complete), not arm.failed, selection_key(metric, *means))
+        means = {name: arm.validation(name) for name in (metric, "loss")}
+        return (True, bool(arm.complete), not arm.failed, selection_key(metric, means))
 
-    cohorts = defaultdict(list)
+    rivals, cohorts = defaultdict(list), defaultdict(list)
     for arm in standings:
-        cohorts[arm.arm.cohort].append(arm)
+        if arm.complete:
+            rivals[arm.arm.cohort, bool(arm.failed)].append({trial.number for trial in arm.complete})
+    shared = {key: set.intersection(*numbers) for key, numbers in rivals.items()}
+    for arm in standings:
+        common = [trial for trial in arm.complete if trial.number in shared[arm.arm.cohort, bool(arm.failed)]]
+        cohorts[arm.arm.cohort].append(replace(arm, scored=common) if common else arm)
     return {cohort: sorted(arms, key=strength, reverse=True) for cohort, arms in cohorts.items()}
 
 
@@ -113,17 +173,15 @@ def trials_by_arm(trials: list[Trial]) -> dict[str, list[Trial]]:
     return arms
 
 
-def ranking(study: StudyRecord) -> dict[str, list[Standing]]:
+def ranking(study: StudyRecord) -> Ranking:
     trials = trials_by_arm(study.trials)
-    return rank(
-        [standing(arm, trials[arm.id], study.metric, study.repeats) for arm in study.arms], study.metric
-    )
+    return rank([standing(arm, trials[arm.id], study.settings) for arm in study.arms], study.metric)
 
 
-def in_order(cohorts: dict[str, list[Standing]]) -> list[Standing]:
+def in_order(cohorts: Ranking) -> list[Standing]:
     return [arm for arms in cohorts.values() for arm in arms]
 
 
-def winner(cohorts: dict[str, list[Standing]]) -> Standing | None:
+def winner(cohorts: Ranking) -> Standing | None:
     """The leader of the first cohort that has anything to show."""
     return next((arms[0] for arms in cohorts.values() if arms[0].scored or arms[0].model), None)

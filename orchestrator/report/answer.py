@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from orchestrator.ledger.standings import Standing
+from orchestrator.metrics import METRICS, score_text
 from orchestrator.report.evidence import Comparison, Evidence
-from orchestrator.report.standings_text import METRIC_NAMES, score_text
 from orchestrator.terminal import counted
 
 NAMED = 4
@@ -22,7 +22,7 @@ def answer(evidence: Evidence) -> str:
     if not (tested := evidence.tested.get(best.arm.id)):
         metric = evidence.study.metric
         return (
-            f"{lead} a validation {METRIC_NAMES[metric]} of {score_text(metric, best.mean(f'val_{metric}'))} in "
+            f"{lead} a validation {METRICS[metric].label} of {score_text(metric, best.validation(metric))} in "
             "its best search trial, which is optimistic; no repeat has scored the test images."
         )
     mean, low, high = tested.interval
@@ -46,9 +46,7 @@ def caveats(evidence: Evidence) -> Iterator[str]:
         yield f"With only {len(best.complete)} repeats the intervals are wide. Raise repeats to narrow them."
     if len(evidence.cohorts) > 1:
         yield f"This is the answer for {best.arm.cohort}. Each cohort has its own test set and its own ranking."
-    if failed := sum(
-        trial.status == "failed" for arm in evidence.arms for trial in arm.searches + arm.repeats
-    ):
+    if failed := sum(trial.status == "failed" for arm in evidence.arms for trial in arm.trials):
         yield f"{counted(failed, 'trial')} failed; the causes are listed below."
 
 

@@ -23,12 +23,12 @@ def audit_lines(evidence: Evidence) -> Iterator[str]:
     if data.synthetic:
         yield "These images are synthetic. Scores on them say nothing about real leaves."
     yield (
-        f"The images form {counted(len(groups), 'group')}, the largest of {counted(groups.max(), 'image')}. "
+        f"The images form {counted(len(groups), 'group')}, the largest of {counted(int(groups.max()), 'image')}. "
         f"A group is one leaf, with any copies of its photos. The leaf is known for {data.known_leaf_share:.0%} of "
         "the images"
         + ("." if data.known_leaf_share == 1 else "; the rest are grouped with their copies and variants.")
     )
-    for cohort, parts in images.parts.items():
+    for cohort, parts in evidence.parts.items():
         in_test, group = np.array(parts) == "test", np.array(images.groups)
         if leaked := np.isin(group[in_test], group[~in_test]).sum():
             yield (
@@ -45,7 +45,7 @@ def data_table(evidence: Evidence) -> Table:
     labels, classes = np.array(images.labels), len(images.classes)
     columns = [Column("class"), Column("images", COUNT), Column("groups", COUNT)]
     counted_labels = [labels, np.unique(np.array(images.groups) * classes + labels) % classes]
-    for cohort, parts in images.parts.items():
+    for cohort, parts in evidence.parts.items():
         columns += [Column(part, COUNT, cohort) for part in PARTS]
         counted_labels += [labels[np.array(parts) == part] for part in PARTS]
     counts = np.array([np.bincount(each, minlength=classes) for each in counted_labels]).T

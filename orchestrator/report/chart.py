@@ -14,6 +14,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from orchestrator.metrics import METRICS
 from orchestrator.report.escaping import one_line
 from orchestrator.report.fonts import BUNDLED
 
@@ -85,7 +86,7 @@ def panels(
 
 def score_axis(axis: Axis, metric: str = "accuracy") -> None:
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axis.set_major_formatter("{x:.4g}" if metric == "loss" else _percent)
+    axis.set_major_formatter(_percent if METRICS[metric].format.endswith("%") else "{x:.4g}")
 
 
 def _percent(share: float, _: float) -> str:

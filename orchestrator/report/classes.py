@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.ledger.standings import Standing
+from orchestrator.metrics import class_scores, confusion
 from orchestrator.report.evidence import Evidence
 from orchestrator.report.table import COUNT, PERCENT, Column, Table
 from orchestrator.terminal import counted
-from orchestrator.training.metrics import class_scores, confusion
 
 SCORES = ("precision", "recall", "F1")
 MISTAKES_SHOWN = 12

@@ -13,7 +13,7 @@ OUTCOMES = ("complete", "pruned", "failed")
 
 
 def epochs_saved(trials: list[Trial]) -> int:
-    return sum(trial.recipe["epochs"] - len(trial.epochs) for trial in trials if trial.status == "pruned")
+    return sum(trial.recipe.epochs - len(trial.epochs) for trial in trials if trial.status == "pruned")
 
 
 def pruning_sentence(evidence: Evidence) -> str:
@@ -22,7 +22,7 @@ def pruning_sentence(evidence: Evidence) -> str:
         return "No search trial was pruned." if ended else ""
     whole = saved + sum(len(trial.epochs) for trial in ended)
     # Early stopping might have ended a pruned trial before its last epoch anyway.
-    bound = "at most " if any(trial.recipe["patience"] for trial in ended) else ""
+    bound = "at most " if any(trial.recipe.patience for trial in ended) else ""
     return (
         f"Pruning stopped {sum(trial.status == 'pruned' for trial in ended):,} of {len(ended):,} search trials, "
         f"and saved {bound}{saved:,} of the search's {whole:,} epochs ({saved / whole:.0%})."
@@ -41,7 +41,10 @@ def search_table(evidence: Evidence) -> Table:
     rows: list[list[Any]] = [
         [
             arm.arm.name,
-            *(shown(arm.recipe[name]) if name in arm.recipe else None for name in tuned),
+            *(
+                shown((arm.arm.fixed | arm.tuned)[name]) if name in arm.arm.fixed | arm.tuned else None
+                for name in tuned
+            ),
             *(sum(trial.status == status for trial in arm.searches) for status in OUTCOMES),
             sum(len(trial.epochs) for trial in arm.searches if trial.status != "running"),
             epochs_saved(arm.searches),
@@ -75,9 +78,9 @@ def cost_table(evidence: Evidence) -> Table:
 
 def failure_table(evidence: Evidence) -> Table:
     causes = Counter(
-        (arm.arm.name, trial.stage, trial.error)
+        (arm.arm.name, trial.stage.name, trial.error)
         for arm in evidence.arms
-        for trial in arm.searches + arm.repeats
+        for trial in arm.trials
         if trial.status == "failed"
     )
     columns = [Column("arm"), Column("stage"), Column("trials", COUNT), Column("cause")]

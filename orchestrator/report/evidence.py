@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.ledger.records import ImageRecords, StudyRecord
 from orchestrator.ledger.standings import Standing, in_order, ranking, winner
 from orchestrator.ledger.store import Ledger
+from orchestrator.metrics import Predictions
 from orchestrator.report.statistics import Interval, accuracy_interval, difference_interval
 from orchestrator.study.recipe import COHORT_SETTINGS, shown
-from orchestrator.training.job import Predictions
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Comparison(NamedTuple):
 class Evidence:
     study: StudyRecord
     images: ImageRecords
+    parts: dict[str, list[str]]
+    """For each cohort, every image's part, as the search trials saw it."""
     cohorts: dict[str, list[Standing]]
     tested: dict[str, Tested]
     """By arm id, for the arms that have a complete repeat."""
@@ -118,13 +121,17 @@ class Evidence:
 
 def gather(ledger: Ledger, study: StudyRecord, images: ImageRecords) -> Evidence:
     cohorts, labels, groups = ranking(study), np.array(images.labels), np.array(images.groups)
-    tested = {}
+    tested, splits = {}, ledger.parts(study)
     for arm in in_order(cohorts):
         if repeats := [ledger.predictions(trial) for trial in arm.complete]:
-            rows, numbers = repeats[0].rows, [trial.number for trial in arm.complete]
+            rows, numbers = splits[arm.arm.cohort].test, [trial.number for trial in arm.complete]
+            if not all(np.array_equal(repeat.rows, rows) for repeat in repeats):
+                raise UserError(
+                    f"A repeat of '{arm.arm.name}' was not scored on the test set that the ledger holds."
+                )
             predicted = np.array([repeat.predicted for repeat in repeats])
             tested[arm.arm.id] = Tested(numbers, rows, labels[rows], groups[rows], predicted, repeats[0])
-    return Evidence(study, images, cohorts, tested)
+    return Evidence(study, images, {name: split.names() for name, split in splits.items()}, cohorts, tested)
 
 
 def short_name(arm: Standing, without: tuple[str, ...] = COHORT_SETTINGS) -> str:

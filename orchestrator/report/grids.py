@@ -13,7 +13,7 @@ from orchestrator.report.evidence import Evidence
 from orchestrator.report.rankings import INTERVAL
 from orchestrator.report.statistics import accuracy_interval
 from orchestrator.report.table import COUNT, PERCENT, Column, Table
-from orchestrator.study.recipe import shown
+from orchestrator.study.recipe import shown_apart
 from orchestrator.terminal import counted
 
 SPREAD = ("average", "minimum", "maximum")
@@ -22,7 +22,7 @@ OWN_TEST_SETS = "The cohorts share no test image, so each arm is scored on its o
 
 def shared_rows(evidence: Evidence) -> np.ndarray:
     """The images that every cohort tests on."""
-    tests = [np.flatnonzero(np.array(parts) == "test") for parts in evidence.images.parts.values()]
+    tests = [np.flatnonzero(np.array(parts) == "test") for parts in evidence.parts.values()]
     return reduce(np.intersect1d, tests)
 
 
@@ -76,9 +76,8 @@ def _labels(evidence: Evidence) -> dict[str, dict[str, str]]:
     for arm in evidence.study.arms:
         for name, value in arm.compared.items():
             values.setdefault(name, {})[key_of(value)] = value
-    distinct = {name: len(set(map(shown, each.values()))) == len(each) for name, each in values.items()}
     return {
-        name: {key: shown(value) if distinct[name] else str(value) for key, value in each.items()}
+        name: {key: shown_apart(value, each.values()) for key, value in each.items()}
         for name, each in values.items()
     }
 

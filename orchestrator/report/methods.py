@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from orchestrator.ledger.records import Trial
+from orchestrator.metrics import METRICS
 from orchestrator.report.effort import pruning_sentence
 from orchestrator.report.evidence import Evidence
-from orchestrator.report.standings_text import METRIC_NAMES
 from orchestrator.study.recipe import AUGMENTATIONS, shown
 from orchestrator.terminal import counted
 
@@ -33,7 +33,7 @@ SWITCHES = {
 
 
 def methods(evidence: Evidence) -> str:
-    trials = [t for arm in evidence.arms for t in arm.searches + arm.repeats if t.status != "running"]
+    trials = [t for arm in evidence.arms for t in arm.trials if t.status != "running"]
     sentences = [*_data(evidence)]
     if trials:
         sentences += [
@@ -52,7 +52,7 @@ def _data(evidence: Evidence) -> Iterator[str]:
     if excluded := evidence.images.excluded:
         yield f"Another {counted(len(excluded), 'file')} had been left out."
     for cohort, arms in evidence.cohorts.items():
-        sizes, fixed = Counter(evidence.images.parts[cohort]), arms[0].arm.fixed
+        sizes, fixed = Counter(evidence.parts[cohort]), arms[0].arm.fixed
         how = "the data's own parts" if fixed["split"] == "given" else "stratified"
         unit = "each group kept in one part" if fixed["grouping"] == "auto" else "image by image"
         yield (
@@ -65,7 +65,7 @@ def _data(evidence: Evidence) -> Iterator[str]:
 
 def _training(evidence: Evidence, trials: list[Trial]) -> Iterator[str]:
     def used(setting: str) -> str:
-        return _either(trial.recipe[setting] for trial in trials)
+        return _either(trial.recipe.plain(setting) for trial in trials)
 
     compared = _listed(dict.fromkeys(name for arm in evidence.study.arms for name in arm.compared))
     ran = len({trial.arm for trial in trials})
@@ -75,14 +75,14 @@ def _training(evidence: Evidence, trials: list[Trial]) -> Iterator[str]:
     yield (
         f"The networks ({used('model')}) started from {starts}, and read images of {used('image_size')} px "
         f"with preprocessing {used('preprocess')}. Training images were augmented as follows: "
-        f"{_either(_augmentation(trial.recipe['augment']) for trial in trials)}."
+        f"{_either(_augmentation(trial.recipe.plain('augment')) for trial in trials)}."
     )
     extras = [
         text.format(_either(on)) + (" where set" if len(on) < len(trials) else "")
         for name, (text, off) in EXTRAS.items()
-        if (on := [trial.recipe[name] for trial in trials if trial.recipe[name] != off])
+        if (on := [trial.recipe.plain(name) for trial in trials if trial.recipe.plain(name) != off])
     ]
-    if momenta := [trial.recipe["momentum"] for trial in trials if trial.recipe["optimizer"] == "sgd"]:
+    if momenta := [trial.recipe.momentum for trial in trials if trial.recipe.optimizer == "sgd"]:
         extras.insert(0, f"SGD momentum {_either(momenta)}")
     basics = [
         f"a {used('schedule')} schedule",
@@ -91,11 +91,9 @@ def _training(evidence: Evidence, trials: list[Trial]) -> Iterator[str]:
     ]
     yield f"Training ran for up to {used('epochs')} epochs with {used('optimizer')}, {_listed(basics + extras)}."
     for name, text in SWITCHES.items():
-        if count := len({trial.arm for trial in trials if trial.recipe[name]}):
+        if count := len({trial.arm for trial in trials if trial.recipe.plain(name)}):
             yield f"{text.capitalize()}." if count == ran else f"In {counted(count, 'arm')}, {text}."
-    if pieces := [
-        t.recipe["micro_batch"] for t in trials if t.recipe["micro_batch"] < t.recipe["batch_size"]
-    ]:
+    if pieces := [t.recipe.micro_batch for t in trials if t.recipe.micro_batch < t.recipe.batch_size]:
         yield f"In {counted(len(pieces), 'trial')}, batches ran in pieces of at most {_either(pieces)} images."
 
 
@@ -108,24 +106,22 @@ def _search(evidence: Evidence) -> Iterator[str]:
         f"{name} ({_range(span)})" for arm in arms for name, span in arm.arm.search.items()
     )
     counts = _either(sum(trial.status != "running" for trial in arm.searches) for arm in arms)
-    pruner = f", pruned by {PRUNERS[settings['pruner']]}" if settings["pruner"] in PRUNERS else ""
+    pruner = f", pruned by {PRUNERS[settings.pruner]}" if settings.pruner in PRUNERS else ""
     yield (
-        f"Optuna's {SAMPLERS[settings['sampler']]} searched {_listed(spaces)} for the best validation "
-        f"{METRIC_NAMES[evidence.study.metric]} (trials per arm: {counts}{pruner})."
+        f"Optuna's {SAMPLERS[settings.sampler]} searched {_listed(spaces)} for the best validation "
+        f"{METRICS[evidence.study.metric].label} (trials per arm: {counts}{pruner})."
     )
     yield pruning_sentence(evidence) if pruner else ""
 
 
 def _testing(evidence: Evidence) -> Iterator[str]:
-    failed = Counter(
-        t.stage for arm in evidence.arms for t in arm.searches + arm.repeats if t.status == "failed"
-    )
+    failed = Counter(t.stage.name for arm in evidence.arms for t in arm.trials if t.status == "failed")
     if failed:
         yield f"{counted(failed['search'], 'search trial')} and {counted(failed['repeat'], 'repeat')} failed."
     if not (counts := [len(tested.numbers) for tested in evidence.tested.values()]):
         yield "No repeat was completed, so the test images were not scored."
         return
-    metric = METRIC_NAMES[evidence.study.metric]
+    metric = METRICS[evidence.study.metric].label
     yield (
         f"Each arm's recipe was trained with fresh seeds, the same in every arm (complete repeats per arm: "
         f"{_either(counts)}). Each repeat scored the test images once, with the weights of its best validation "
@@ -150,13 +146,15 @@ def _machine(evidence: Evidence) -> str:
     versions = machine["libraries"]
     libraries = [f"{name} {versions[name]}" for name in ("orchestrate", "torch", "timm", "optuna", "ray")]
     hardware = _listed([counted(machine["cpus"], "CPU core"), *cards])
-    return f"The study (seed {evidence.study.settings['seed']}) last ran on {hardware}, with {_listed(libraries)}."
+    return (
+        f"The study (seed {evidence.study.settings.seed}) last ran on {hardware}, with {_listed(libraries)}."
+    )
 
 
 def _start(trial: Trial) -> str:
-    if trial.recipe["init"] == "scratch":
+    if trial.recipe.init == "scratch":
         return "random weights"
-    weights = trial.recipe["weights"]
+    weights = trial.recipe.weights
     return f"the weights in {shown(weights)}" if weights else "timm's pretrained weights"
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from orchestrator.files import remove
-from orchestrator.ledger.models import copy_model, model_folder
+from orchestrator.ledger.models import CARD, copy_model, model_folder, remove_model
 from orchestrator.ledger.records import StudyRecord
+from orchestrator.ledger.stages import STAGES
 from orchestrator.ledger.standings import in_order, ranking, winner
 from orchestrator.ledger.store import Ledger
 from orchestrator.report.rows import TRIAL_COLUMNS, image_columns, summary_rows, trial_rows
@@ -31,10 +31,12 @@ def write_outputs(ledger: Ledger, study: StudyRecord) -> Results:
     trials = pd.DataFrame(trial_rows(arms), columns=TRIAL_COLUMNS).astype({"best_epoch": "Int64"})
     write_csv(summary, out / "summary.csv")
     write_csv(trials, out / "trials.csv")
-    write_csv(pd.DataFrame(image_columns(ledger.images(study.data.fingerprint))), out / "images.csv")
-    if not best or not best.model:
-        remove(out / "model")
-    elif model_folder(out, best.model).is_dir():
-        copy_model(model_folder(out, best.model), out / "model")
+    images = image_columns(ledger.images(study.data.fingerprint), ledger.parts(study))
+    write_csv(pd.DataFrame(images), out / "images.csv")
+    for name in {stage.folder for stage in STAGES.values()}:
+        if not (trial := best and best.model_for(name)):
+            remove_model(out / name)
+        elif (model_folder(out, trial) / CARD).is_file():
+            copy_model(model_folder(out, trial), out / name)
     failures = {arm.arm.name: arm.first_error for arm in arms if arm.finished and not arm.scored}
     return Results(out, summary, trials, best.arm.name if best else None, failures)

@@ -7,7 +7,6 @@ from typing import Any
 
 import jinja2
 
-from orchestrator.files import replacing
 from orchestrator.report import audit, classes, effort, grids, rankings, score_charts, trial_charts
 from orchestrator.report.answer import answer, caveats
 from orchestrator.report.chart import Chart, house_style
@@ -23,10 +22,9 @@ Block = str | Table | Chart | list[Table]
 """A list holds one table for each of the other arms, and is folded away as one."""
 
 
-def write_page(
-    evidence: Evidence, album: Album, fonts: list[str], page: Path, tables: Path, figures: Path
-) -> list[Path]:
-    """`tables` and `figures` are new folders. Returns every file, where it will be once they are in place."""
+def write_page(evidence: Evidence, album: Album, fonts: list[str], page: Path) -> None:
+    """Write the page, and beside it the new folders `tables` and `figures`."""
+    tables, figures = page.with_name("tables"), page.with_name("figures")
     contents = {
         "Ranking": _ranking(evidence),
         "Comparisons": _comparisons(evidence),
@@ -47,16 +45,10 @@ def write_page(
         evidence=evidence,
         answer=answer(evidence),
         caveats=list(caveats(evidence)),
-        progress=progress_lines(evidence.arms, evidence.study.repeats),
+        progress=progress_lines(evidence.arms),
         sections={title: blocks for title, blocks in sections.items() if blocks},
     )
-    with replacing(page) as scratch:
-        scratch.write_text(text, encoding="utf-8")
-    folders = {"tables": tables, "figures": figures}
-    return [
-        page,
-        *(page.parent / name / file.name for name, new in folders.items() for file in new.iterdir()),
-    ]
+    page.write_text(text, encoding="utf-8")
 
 
 def _saved(blocks: Iterator[Block], tables: Path, figures: Path, provenance: str) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,9 @@ from orchestrator.errors import UserError
 from orchestrator.files import remove, replacing
 from orchestrator.hashing import key_of
 from orchestrator.report.evidence import Evidence
+from orchestrator.study.code import CodeRef
 from orchestrator.study.recipe import PREPROCESSORS, Augmentation, Recipe, shown
+from orchestrator.study.writer import as_mapping
 
 SIZE = 192
 DRAWS = 6
@@ -27,7 +29,7 @@ class Album:
         self.folder = evidence.study.folder / "pictures"
         self.lacking = False
         self._used: set[Path] = set()
-        self.sample = next(iter(evidence.images.parts.values())).index("train")
+        self.sample = next(iter(evidence.parts.values())).index("train")
 
     def leaf(self, row: int) -> np.ndarray | None:
         return self._kept(("leaf", row), lambda: load_image(self.evidence.images.files[row], SIZE))
@@ -37,7 +39,7 @@ class Album:
         yield "color", leaf
         # The study's own settings name the folder's copy of a user's function, where the arms name the original.
         names = [name for name in self._in_use("preprocess") if name in PREPROCESSORS and name != "color"]
-        for name in dict.fromkeys([*names, *_users_functions(study.settings)]):
+        for name in dict.fromkeys([*names, *_users_functions(as_mapping(study.settings))]):
             yield Path(name).name, self._kept(("preprocess", self.sample, name), self._preprocess, leaf, name)
 
     def augmented(self) -> Iterator[tuple[str, list[np.ndarray | None]]]:
@@ -48,7 +50,7 @@ class Album:
                 yield shown(value), [None] if strip is None else [*np.split(strip, DRAWS)]
 
     def discard_unused(self) -> None:
-        for file in set(self.folder.glob("*.png")) - self._used:
+        for file in set(self.folder.glob("[0-9a-f]" * 16 + ".png")) - self._used:
             remove(file)
 
     def _in_use(self, setting: str) -> list[Any]:
@@ -87,7 +89,7 @@ def _users_functions(settings: Any) -> Iterator[str]:
     if isinstance(settings, dict | list):
         for value in settings.values() if isinstance(settings, dict) else settings:
             yield from _users_functions(value)
-    elif isinstance(settings, str) and settings.startswith("code/") and ".py:" in settings:
+    elif isinstance(settings, str) and settings.startswith("code/") and CodeRef.parse(settings):
         yield settings
 
 

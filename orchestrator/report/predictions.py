@@ -21,8 +21,11 @@ HEADER = "path,label,group,predicted,confidence,loss\n"
 def write_predictions(ledger: Ledger, evidence: Evidence, keep: bool) -> list[Path]:
     """A complete trial never changes, so with `keep` the files that exist stay as they are."""
     folder, images = evidence.study.folder / "predictions", evidence.images
-    wanted = {folder / f"trial-{trial.id}.csv": trial for arm in evidence.arms for trial in arm.complete}
-    for file in set(folder.glob("trial-*.csv")) - (set(wanted) if keep else set()):
+    wanted = {
+        folder / f"trial-{trial.id}.csv": trial for arm in evidence.arms for trial in arm.trials if trial.test
+    }
+    ours = {folder / f"trial-{trial.id}.csv" for trial in evidence.study.trials if trial.test}
+    for file in ours - (set(wanted) if keep else set()):
         remove(file)
     classes = np.array([_field(name) for name in images.classes], dtype=object)
     known = zip(images.paths, images.labels, images.groups, strict=True)

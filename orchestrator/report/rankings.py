@@ -3,10 +3,10 @@
 from typing import Any
 
 from orchestrator.ledger.standings import Standing
+from orchestrator.metrics import METRICS
 from orchestrator.report.evidence import Comparison, Evidence, short_name
 from orchestrator.report.rows import arm_figures
-from orchestrator.report.standings_text import METRIC_NAMES
-from orchestrator.report.table import COUNT, DECIMAL, PERCENT, POINTS, SIGNED_POINTS, Column, Table
+from orchestrator.report.table import COUNT, PERCENT, POINTS, SIGNED_POINTS, Column, Table
 from orchestrator.terminal import counted
 
 INTERVAL = [Column("low", PERCENT, "95% interval"), Column("high", PERCENT, "95% interval")]
@@ -20,7 +20,7 @@ DIFFERENCE = [
 
 
 def validation_column(metric: str) -> Column:
-    return Column(METRIC_NAMES[metric], DECIMAL if metric == "loss" else PERCENT, "validation")
+    return Column(METRICS[metric].label, METRICS[metric].format, "validation")
 
 
 def ranking_table(evidence: Evidence, cohort: str) -> Table:
@@ -39,7 +39,7 @@ def ranking_table(evidence: Evidence, cohort: str) -> Table:
         columns.append(Column("remark"))
         rows = [[*row, remark] for row, remark in zip(rows, remarks, strict=True)]
     note = (
-        f"Ranked by validation {METRIC_NAMES[metric]}, which is optimistic; the test scores are the ones to "
+        f"Ranked by validation {METRICS[metric].label}, which is optimistic; the test scores are the ones to "
         "report. n counts complete repeats, and sd is in percentage points."
     )
     if tested := [evidence.tested[arm.arm.id] for arm in arms if arm.complete]:
@@ -54,7 +54,7 @@ def _ranking_row(evidence: Evidence, place: int, arm: Standing) -> list[Any]:
     figures, tested = arm_figures(arm), evidence.tested.get(arm.arm.id)
     return [
         *(place if arm.scored else None, arm.arm.name, figures["n"], arm.failed),
-        arm.mean(f"val_{evidence.study.metric}") if arm.scored else None,
+        arm.validation(evidence.study.metric) if arm.scored else None,
         *(figures[f"test_accuracy_{name}"] for name in ("mean", "sd", "min", "max")),
         *(tested.interval[1:] if tested else (None, None)),
     ]

@@ -3,40 +3,38 @@
 from statistics import fmean, stdev
 from typing import Any
 
+from orchestrator.data.splits import Split
 from orchestrator.ledger.records import ImageRecords, Trial
 from orchestrator.ledger.standings import Standing
+from orchestrator.metrics import METRICS, SELECTING, Scores
 from orchestrator.study.recipe import Recipe, shown
+from orchestrator.training.job import Epoch
 
-VALIDATION = ("val_accuracy", "val_loss", "val_macro_f1")
-TEST = ("accuracy", "loss", "macro_precision", "macro_recall", "macro_f1")
+VALIDATION = tuple(f"val_{name}" for name in SELECTING)
+TEST = tuple(f"test_{name}" for name in METRICS)
 TRIAL_COLUMNS = (
-    *(
-        "trial",
-        "arm",
-        "stage",
-        "number",
-        "status",
-        "seed",
-        "epochs_run",
-        "best_epoch",
-        "seconds",
-        *VALIDATION,
-    ),
-    *("val_accuracy_when_pruned", *(f"test_{name}" for name in TEST), "error", *Recipe.model_fields),
+    *("trial", "arm", "stage", "number", "status", "seed", "epochs_run", "best_epoch", "seconds"),
+    *(*VALIDATION, "val_accuracy_when_pruned", *TEST, "error", *Recipe.model_fields),
 )
 
 
 def cell(value: Any) -> Any:
-    """A setting's value in a table: numbers keep all their digits."""
-    return shown(value) if isinstance(value, dict) else value
+    """A setting's value in a table. Numbers keep all their digits, and files lose their folders."""
+    return shown(value) if isinstance(value, dict | str) else value
 
 
-def final_scores(trial: Trial) -> dict[str, float]:
-    """Only a complete trial has any."""
+def epoch_scores(epoch: Epoch) -> Scores:
+    """An epoch's scores under the names of their columns."""
+    trained = {"train_loss": epoch.train_loss, "train_accuracy": epoch.train_accuracy}
+    return trained | {f"val_{name}": value for name, value in epoch.validation.items()}
+
+
+def final_scores(trial: Trial) -> Scores:
+    """The scores of the trial's best epoch, under the names of their columns. Only a complete trial has any."""
     if trial.status != "complete":
         return {}
-    validation = {name: getattr(trial.best, name) for name in VALIDATION}
-    return validation | {f"test_{name}": value for name, value in trial.test.items()}
+    sets = {"val": trial.best.validation} | {k: v for k, v in trial.scores.items() if k != "validation"}
+    return {f"{prefix}_{name}": value for prefix, found in sets.items() for name, value in found.items()}
 
 
 def trial_rows(arms: list[Standing]) -> list[dict[str, Any]]:
@@ -44,20 +42,22 @@ def trial_rows(arms: list[Standing]) -> list[dict[str, Any]]:
         {
             "trial": trial.id,
             "arm": arm.arm.name,
-            "stage": trial.stage,
+            "stage": trial.stage.name,
             "number": trial.number,
             "status": trial.status,
             "seed": trial.seed,
             "epochs_run": len(trial.epochs),
             "best_epoch": trial.best_epoch if trial.status == "complete" else None,
             "seconds": round(trial.seconds, 3),
-            "val_accuracy_when_pruned": trial.epochs[-1].val_accuracy if trial.status == "pruned" else None,
+            "val_accuracy_when_pruned": trial.epochs[-1].validation["accuracy"]
+            if trial.status == "pruned"
+            else None,
             "error": trial.error,
             **final_scores(trial),
-            **{name: cell(value) for name, value in trial.recipe.items()},
+            **{name: cell(value) for name, value in trial.recipe.model_dump(mode="json").items()},
         }
         for arm in arms
-        for trial in arm.searches + arm.repeats
+        for trial in arm.trials
         if trial.status != "running"
     ]
     return sorted(rows, key=lambda row: row["trial"])
@@ -73,7 +73,7 @@ def summary_rows(cohorts: dict[str, list[Standing]]) -> list[dict[str, Any]]:
             "arm": arm.arm.name,
             "cohort": cohort,
             "rank": place if arm.scored else None,
-            **{name: cell(arm.recipe.get(name)) for name in settings},
+            **{name: cell((arm.arm.fixed | arm.tuned).get(name)) for name in settings},
             **arm_figures(arm),
             "provisional": not arm.finished,
         }
@@ -89,7 +89,11 @@ def arm_figures(arm: Standing) -> dict[str, float | None]:
     timed = [epoch.seconds for trial in arm.scored for epoch in trial.epochs]
 
     def mean(name: str) -> float | None:
-        return fmean(scores[name] for scores in repeats) if repeats else None
+        return (
+            fmean(scores[name] for scores in repeats)
+            if repeats and all(name in scores for scores in repeats)
+            else None
+        )
 
     return {
         "n": len(repeats),
@@ -98,7 +102,7 @@ def arm_figures(arm: Standing) -> dict[str, float | None]:
         "test_accuracy_sd": stdev(accuracies) if len(repeats) > 1 else None,
         "test_accuracy_min": min(accuracies, default=None),
         "test_accuracy_max": max(accuracies, default=None),
-        **{f"test_{name}_mean": mean(f"test_{name}") for name in TEST[1:]},
+        **{f"{name}_mean": mean(name) for name in TEST[1:]},
         "parameters": arm.scored[0].parameters if arm.scored else None,
         "seconds_per_epoch": fmean(timed) if timed else None,
         "search_val_accuracy": final_scores(arm.chosen).get("val_accuracy") if arm.chosen else None,
@@ -107,7 +111,7 @@ def arm_figures(arm: Standing) -> dict[str, float | None]:
     }
 
 
-def image_columns(images: ImageRecords) -> dict[str, list[Any]]:
+def image_columns(images: ImageRecords, splits: dict[str, Split]) -> dict[str, list[Any]]:
     paths, labels, reasons = ([item[column] for item in images.excluded] for column in range(3))
     blanks = [""] * len(paths)
     return {
@@ -115,5 +119,5 @@ def image_columns(images: ImageRecords) -> dict[str, list[Any]]:
         "label": [images.classes[label] for label in images.labels] + labels,
         "group": [*images.groups, *blanks],
         "excluded": [""] * len(images.paths) + reasons,
-        **{cohort: parts + blanks for cohort, parts in images.parts.items()},
+        **{cohort: split.names() + blanks for cohort, split in splits.items()},
     }

@@ -6,15 +6,10 @@ from rich.table import Table
 
 from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.standings import Standing, in_order, ranking, winner
+from orchestrator.metrics import METRICS, score_text
 from orchestrator.report.rows import arm_figures
 from orchestrator.study.recipe import shown
 from orchestrator.terminal import console, printable, say
-
-METRIC_NAMES = {"accuracy": "accuracy", "macro_f1": "macro F1", "loss": "loss"}
-
-
-def score_text(metric: str, value: float) -> str:
-    return f"{value:.4f}" if metric == "loss" else f"{value:.2%}"
 
 
 def show_ranking(study: StudyRecord) -> None:
@@ -24,7 +19,7 @@ def show_ranking(study: StudyRecord) -> None:
         # A log has no width to keep to, and a row that is cut up cannot be searched for.
         options = console.options if console.is_terminal else console.options.update_width(10_000)
         console.print(Segments(console.render(_table(arms, study.metric), options)), crop=False)
-    say(f"Ranked by validation {METRIC_NAMES[study.metric]}, which is optimistic. Report the test scores.")
+    say(f"Ranked by validation {METRICS[study.metric].label}, which is optimistic. Report the test scores.")
     if unfinished := sum(not arm.finished for arm in in_order(cohorts)):
         say(
             f"These standings are provisional: {unfinished} of {len(study.arms)} arms have trials left to run."
@@ -45,7 +40,7 @@ def _table(arms: list[Standing], metric: str) -> Table:
     for place, arm in enumerate(arms, start=1):
         figures = arm_figures(arm)
         mean, sd = figures["test_accuracy_mean"], figures["test_accuracy_sd"]
-        validation = score_text(metric, arm.mean(f"val_{metric}")) if arm.scored else "–"
+        validation = score_text(metric, arm.validation(metric)) if arm.scored else "–"
         cells = [
             str(place) if arm.scored else "–",
             arm.arm.name,
@@ -55,8 +50,6 @@ def _table(arms: list[Standing], metric: str) -> Table:
             validation + (" (search)" if arm.scored and not arm.complete else ""),
             "–" if mean is None else f"{mean:.2%}" + ("" if sd is None else f" ± {sd * 100:.2f}"),
         ]
-        chosen = ", ".join(
-            f"{name}={shown(arm.recipe[name])}" for name in arm.arm.search if name in arm.recipe
-        )
+        chosen = ", ".join(f"{name}={shown(value)}" for name, value in arm.tuned.items())
         table.add_row(*map(printable, [*cells, chosen] if tuned else cells))
     return table

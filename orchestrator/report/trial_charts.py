@@ -13,10 +13,11 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from orchestrator.ledger.records import Trial
 from orchestrator.ledger.standings import Standing
+from orchestrator.metrics import METRICS
 from orchestrator.report import chart
 from orchestrator.report.chart import BLUE, COLOURS, GREEN, GREY, ORANGE, RED, Chart, clipped
 from orchestrator.report.evidence import Evidence, short_name
-from orchestrator.report.standings_text import METRIC_NAMES
+from orchestrator.report.rows import epoch_scores
 from orchestrator.study.recipe import shown
 
 ARMS_PER_FIGURE = 24
@@ -32,7 +33,7 @@ KINDS = {
 
 def curve_charts(evidence: Evidence, cohort: str) -> Iterator[Chart]:
     ranked = enumerate(evidence.cohorts[cohort], 1)
-    arms = [(place, arm) for place, arm in ranked if any(t.epochs for t in arm.searches + arm.repeats)]
+    arms = [(place, arm) for place, arm in ranked if any(t.epochs for t in arm.trials)]
     for start in range(0, len(arms), ARMS_PER_FIGURE):
         figure = _curves_figure(arms[start : start + ARMS_PER_FIGURE], evidence.study.metric)
         name = evidence.file_name("curves", cohort) + (f"-{start // ARMS_PER_FIGURE + 1}" if start else "")
@@ -53,9 +54,9 @@ def _curves_figure(arms: list[tuple[int, Standing]], metric: str) -> Figure:
             axes.sharey(grid[index - index % columns])
             axes.yaxis.set_visible(False)
         axes.xaxis.set_visible(index + columns >= len(arms))
-        kinds |= _draw_curves(axes, arm.searches + arm.repeats, metric)
+        kinds |= _draw_curves(axes, arm.trials, metric)
         axes.set_title(textwrap.fill(clipped(f"{place}. {short_name(arm)}", 62), 36), size=8.5)
-        axes.set(xlabel="epoch", ylabel=f"validation {METRIC_NAMES[metric]}")
+        axes.set(xlabel="epoch", ylabel=f"validation {METRICS[metric].label}")
     _legend(figure, [(kind, *look, "-") for kind, look in KINDS.items() if kind in kinds])
     return figure
 
@@ -63,10 +64,10 @@ def _curves_figure(arms: list[tuple[int, Standing]], metric: str) -> Figure:
 def _draw_curves(axes: Axes, trials: list[Trial], metric: str) -> set[str]:
     curves: dict[str, list[np.ndarray]] = {kind: [] for kind in KINDS}
     for trial in trials:
-        if trial.epochs:
-            kind = {"complete": trial.stage, "running": "unfinished"}.get(trial.status, trial.status)
-            points = [(epoch.epoch, getattr(epoch, f"val_{metric}")) for epoch in trial.epochs]
-            curves[kind.replace("search", "search trial")].append(np.array(points, float))
+        if trial.epochs and trial.epochs[0].validation:
+            kind = {"complete": trial.stage.noun, "running": "unfinished"}.get(trial.status, trial.status)
+            points = [(epoch.epoch, epoch.validation[metric]) for epoch in trial.epochs]
+            curves[kind if kind in KINDS else "search trial"].append(np.array(points, float))
     for kind, lines in curves.items():
         if lines:
             colour, mark = KINDS[kind]
@@ -84,7 +85,7 @@ def training_chart(arm: Standing) -> Chart:
     for axes, metric in zip(both, ("accuracy", "loss"), strict=True):
         for part, colour in parts:
             axes.plot(
-                epochs, [getattr(e, f"{part}_{metric}") for e in trial.epochs], ".-", color=colour, lw=1
+                epochs, [epoch_scores(e)[f"{part}_{metric}"] for e in trial.epochs], ".-", color=colour, lw=1
             )
         axes.axvline(trial.best.epoch, color=ORANGE, linestyle=":")
         axes.set(xlabel="epoch", ylabel=metric)
@@ -115,7 +116,7 @@ def search_chart(evidence: Evidence, cohort: str) -> Iterator[Chart]:
             for status, mark in (("pruned", "x"), ("complete", "o")):
                 points = [_point(t, setting, choices, metric) for t in trials if t.status == status]
                 axes.plot(*np.reshape(points, (-1, 2)).T, mark, color=colour, markersize=4, alpha=0.8)
-        axes.set(xlabel=setting, ylabel=f"validation {METRIC_NAMES[metric]}")
+        axes.set(xlabel=setting, ylabel=f"validation {METRICS[metric].label}")
         chart.score_axis(axes.yaxis, metric)
     entries = [(clipped(name, 36), colour, "s", "") for name, colour in zip(series, COLOURS, strict=False)]
     _legend(figure, [*entries, ("complete", "black", "o", ""), ("when pruned", "black", "x", "")], columns=4)
@@ -143,7 +144,7 @@ def _setting_axis(axes: Axes, setting: str, arms: list[Standing]) -> list[str]:
         v for span in spans for v in (span if isinstance(span, list) else (span["low"], span["high"]))
     ]
     if not all(type(value) in (int, float) for value in values):
-        tried = [t.recipe[setting] for arm in arms if setting in arm.arm.search for t in arm.searches]
+        tried = [t.recipe.plain(setting) for arm in arms if setting in arm.arm.search for t in arm.searches]
         choices = sorted(set(map(shown, tried)))
         axes.set_xticks(
             range(len(choices)), [clipped(choice, max(6, 40 // len(choices))) for choice in choices]
@@ -162,8 +163,8 @@ def _setting_axis(axes: Axes, setting: str, arms: list[Standing]) -> list[str]:
 
 
 def _point(trial: Trial, setting: str, choices: list[str], metric: str) -> tuple[float, float]:
-    epoch, value = trial.best if trial.status == "complete" else trial.epochs[-1], trial.recipe[setting]
-    return choices.index(shown(value)) if choices else value, getattr(epoch, f"val_{metric}")
+    epoch, value = trial.best if trial.status == "complete" else trial.epochs[-1], trial.recipe.plain(setting)
+    return choices.index(shown(value)) if choices else value, epoch.validation[metric]
 
 
 def _legend(figure: Figure, entries: list[tuple[str, str, str, Any]], columns: int = 5) -> None:

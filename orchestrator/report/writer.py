@@ -1,13 +1,16 @@
 """`report.html`, and its tables, figures and predictions as files."""
 
+import filecmp
 import json
+import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from orchestrator.files import replacing, write_durably
+from orchestrator.files import set_aside, write_durably
 from orchestrator.hashing import file_digest, key_of
 from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.store import Ledger
@@ -45,15 +48,17 @@ def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -
         evidence = gather(ledger, study, images)
         album = Album(evidence, trust_code)
         files = write_predictions(ledger, evidence, keep=stamp.get("naming") == naming)
-        fonts, boxes = fonts_for(str([vars(study.data), [arm.name for arm in study.arms], study.settings]))
+        fonts, boxes = fonts_for(str([vars(study.data), [arm.name for arm in study.arms], study.text]))
         if boxes:
             say(f"No installed font has '{min(boxes)}', so the figures show a box. Install one that has it.")
-        with replacing(out / "tables") as tables, replacing(out / "figures") as figures:
-            files += write_page(evidence, album, fonts, out / PAGE, tables, figures)
-            keep_users_files(out / "tables", tables)
-            keep_users_files(out / "figures", figures)
+        with tempfile.TemporaryDirectory(prefix=f".part-{os.getpid()}-", dir=out) as scratch:
+            write_page(evidence, album, fonts, Path(scratch, PAGE))
+            names = [
+                file.relative_to(scratch).as_posix() for file in Path(scratch).rglob("*") if file.is_file()
+            ]
+            _publish(Path(scratch), out, names, stamp.get("files", [PAGE]))
         album.discard_unused()
-        names = [file.relative_to(out).as_posix() for file in files]
+        names += [file.relative_to(out).as_posix() for file in files]
         stamp = {
             "state": state,
             "naming": naming,
@@ -64,15 +69,19 @@ def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -
     return out / PAGE
 
 
-def keep_users_files(folder: Path, successor: Path) -> None:
-    """Copy what no report wrote from one of the report's folders into the one that is to take its place."""
-    written = _stamp(folder.parent).get("files", [])
-    for entry in folder.glob("*"):
-        if f"{folder.name}/{entry.name}" not in written and not (successor / entry.name).exists():
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.copytree(entry, successor / entry.name, symlinks=True)
-            else:
-                shutil.copy2(entry, successor / entry.name, follow_symlinks=False)
+def _publish(scratch: Path, out: Path, names: list[str], earlier: list[str]) -> None:
+    """Move the new files into place one by one, and remove the stale ones. Users' own files are left."""
+    for name in set(names).difference(earlier, [PAGE]):
+        if os.path.lexists(out / name) and not filecmp.cmp(out / name, scratch / name, shallow=False):
+            set_aside(out / name)
+    # From here on, any of these files may be ours. The stamp has no state, so it cannot pass for a whole report.
+    write_durably(out / STAMP, json.dumps({"files": sorted({*names, *earlier})}).encode())
+    for name in names:
+        (out / name).parent.mkdir(exist_ok=True)
+        shutil.move(scratch / name, out / name)
+    for name in set(earlier) - set(names):
+        if Path(name).parent.name in FOLDERS:
+            (out / Path(name).parent.name / Path(name).name).unlink(missing_ok=True)
 
 
 def _stamp(out: Path) -> dict[str, Any]:
@@ -83,10 +92,10 @@ def _state(study: StudyRecord) -> list[object]:
     trials = [(trial.id, trial.status, len(trial.epochs), trial.ended) for trial in study.trials]
     return [
         study.id,
-        study.settings,
+        study.text,
         study.environment,
         vars(study.data),
-        list(map(vars, study.arms)),
+        repr(study.arms),
         trials,
     ]
 

@@ -11,7 +11,6 @@ from orchestrator.errors import UserError
 from orchestrator.patching import environment_variables
 from orchestrator.runtime import ray_internals
 from orchestrator.runtime.process_group import process_group
-from orchestrator.runtime.process_group import scratch_parent as scratch_parent
 
 PRELOAD = "RAY_preload_python_modules"
 SWITCHES = {

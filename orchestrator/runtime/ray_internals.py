@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray import exceptions
 from ray._private import node, ray_constants, services, state, utils
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import _internal_kv_get
 
 from orchestrator.patching import environment_variables, replaced

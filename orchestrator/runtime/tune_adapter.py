@@ -53,9 +53,7 @@ class Queue(Protocol):
     @property
     def out_of_time(self) -> bool: ...
     @property
-    def more_to_come(self) -> bool: ...
-    @property
-    def repeats_to_come(self) -> int: ...
+    def blocked(self) -> int: ...
     @property
     def startable(self) -> int: ...
 
@@ -110,7 +108,7 @@ class _QueueSearcher(Searcher):
 
     @property
     def idle_workers_wanted(self) -> bool:
-        return self.queue.more_to_come and not self.queue.has_work and not self.stranded
+        return self.queue.blocked > 0 and not self.queue.has_work and not self.stranded
 
     def suggest(self, trial_id: str) -> dict[str, Any] | None:
         # With no slot at all, Tune's own request is what brings a node up.
@@ -119,7 +117,7 @@ class _QueueSearcher(Searcher):
         with _leaving_on_error():
             trial, job = self.controller.start() or (None, None)
         idle = sum(not slot.trial for slot in self.taken.values())
-        if not trial and not (self.idle_workers_wanted and idle < self.queue.repeats_to_come):
+        if not trial and not (self.idle_workers_wanted and idle < self.queue.blocked):
             return None
         self.taken[trial_id] = _Slot(trial)
         return {"job": Payload(job), "setup": self.setup}

@@ -203,7 +203,7 @@ class Rank:
             backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
         )
         patient = distributed.new_group(backend="gloo", timeout=PREPARATION_TIMEOUT)
-        self.wait_for_peers = wait_for_peers = lambda: distributed.barrier(patient)
+        self.wait_for_peers = wait_for_peers = lambda: distributed.barrier(patient)  # type: ignore[assignment,arg-type]
 
         class PatientContext(DistributedContext):
             def parallel(self, network: nn.Module) -> nn.Module:

@@ -8,24 +8,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from orchestrator.errors import UserError
-from orchestrator.files import remove
+from orchestrator.files import without_home
 from orchestrator.ledger.checkpoints import Checkpoints
-from orchestrator.ledger.models import ModelCard, drop_stray_models, model_folder, write_model
+from orchestrator.ledger.models import ModelCard, model_folder, remove_model, write_model
 from orchestrator.ledger.records import Trial
 from orchestrator.ledger.store import Ledger
+from orchestrator.metrics import SelectionKey, scores
 from orchestrator.search.jobs import PreparedInputs
 from orchestrator.search.optuna_search import first_judged_epoch
 from orchestrator.search.queue import ArmState, TrialQueue
-from orchestrator.training.job import (
-    ANY_SCORE,
-    CHECKPOINT_SECONDS,
-    WORKER_DIED,
-    Job,
-    Outcome,
-    SelectionKey,
-    Update,
-)
-from orchestrator.training.metrics import scores
+from orchestrator.training.job import ANY_SCORE, CHECKPOINT_SECONDS, WORKER_DIED, Job, Outcome, Update
 
 log = logging.getLogger(__name__)
 MOST_DEATHS = 5
@@ -42,13 +34,19 @@ class TrialController:
         self.study, self.checkpoints = queue.study, Checkpoints(ledger.folder)
         self.deaths: Counter[int] = Counter()
         self.heard, self.checkpoint_seconds = False, _checkpoint_seconds()
+        self.smoke = bool((described := ledger.description()) and described.smoke)
         # A crash may have come between a trial's end and the tidying that follows it.
-        self.checkpoints.keep_only(list(queue.waiting))
         for state in queue.arms.values():
             self._drop_spare_models(state)
-        drop_stray_models(ledger.folder, ledger.trials())
+        waiting = {trial.id for trial in queue.waiting}
+        for trial in ledger.trials():
+            if trial.id not in waiting:
+                self.checkpoints.discard(trial)
+            if not trial.has_model:
+                remove_model(model_folder(ledger.folder, trial))
 
     def start(self) -> tuple[Trial, Job] | None:
+        """The next trial, entered in the ledger, and its job."""
         if not (trial := self.queue.next_trial()):
             return None
         state = self.queue.arms[trial.arm]
@@ -58,15 +56,15 @@ class TrialController:
         self.ledger.save(trial)
         self.queue.running[trial.id] = trial
         self._announce(trial, Update())
-        prunable = trial.stage == "search" and self.study.pruner != "none"
+        prunable = trial.stage.pruned and self.study.pruner != "none"
         return trial, self.inputs.job(
-            self.study,
-            state.ready.spec_at(trial.point),
+            state.registered,
             trial,
+            metric=self.study.metric,
             checkpoint=checkpoint,
             checkpoint_seconds=self.checkpoint_seconds,
             send_model_above=self._model_bar(state, trial),
-            judged_from=first_judged_epoch(trial.recipe["epochs"]) if prunable else None,
+            judged_from=first_judged_epoch(trial.recipe.epochs) if prunable else None,
             deadline=self.queue.deadline,
         )
 
@@ -76,7 +74,7 @@ class TrialController:
         trial.epochs += update.epochs
         trial.seconds += update.seconds
         self._mark_best(trial)
-        prune = trial.stage == "search" and state.search is not None and state.search.should_prune(trial)
+        prune = trial.stage.pruned and state.search.should_prune(trial)
         if update.outcome:
             self._conclude(state, trial, update.outcome)
         elif prune:
@@ -117,53 +115,64 @@ class TrialController:
             trial.status = outcome.status
         if outcome.status == "failed":
             log.warning("Trial %s failed: %s", trial.id, outcome.details)
-        trial.error, trial.parameters = outcome.error, outcome.parameters
-        catalogue = self.inputs.catalogue
-        if found := outcome.predictions:
-            trial.test = scores(catalogue.labels[found.rows], found.predicted, len(catalogue.classes))
-            trial.test["loss"] = float(found.loss.mean(dtype=float))
-        trial.has_model = bool(outcome.model)
+        trial.error, trial.parameters = without_home(outcome.error), outcome.parameters
+        trial.temperature, trial.has_model = outcome.temperature, bool(outcome.model)
+        trial.recipe = trial.recipe.replace(micro_batch=outcome.micro_batch or trial.recipe.micro_batch)
+        labels, catalogue = self.inputs.labels, self.inputs.catalogue
+        trial.scores = {name: scores(labels[said.rows], said) for name, said in outcome.predictions.items()}
         if outcome.model:
-            recipe = state.ready.spec_at(trial.point).recipe.model_dump(mode="json")
-            recipe["preprocess"] = self.inputs.code.get(recipe["preprocess"], recipe["preprocess"])
-            origin = (state.ready.arm.name, trial.id, trial.stage, catalogue.name)
-            card = ModelCard(list(catalogue.classes), recipe, outcome.temperature, *origin)
+            code = state.registered.recipe_at(trial.point).code
+            card = ModelCard(
+                classes=list(catalogue.classes),
+                recipe=trial.recipe.replace(
+                    **{name: self.inputs.code[str(ref)] for name, ref in code.items()}
+                ),
+                temperature=outcome.temperature,
+                arm=state.registered.arm.name,
+                trial=trial.id,
+                stage=trial.stage.name,
+                data=catalogue.name,
+                test=trial.test or None,
+                smoke=self.smoke,
+            )
             write_model(model_folder(self.ledger.folder, trial), card, outcome.model)
 
     def _release(self, state: ArmState, trial: Trial) -> None:
         del self.queue.running[trial.id]
         self.deaths.pop(trial.id, None)
         if not trial.has_model:  # An earlier, interrupted attempt may have left one.
-            remove(model_folder(self.ledger.folder, trial))
+            remove_model(model_folder(self.ledger.folder, trial))
         if trial.status != "running":
             self.checkpoints.discard(trial)
-            if trial.stage == "search" and state.search:
+            if trial.stage.pruned:
                 state.search.tell(trial)
         self.queue.refresh(state)
         self._drop_spare_models(state)
 
     def _drop_spare_models(self, state: ArmState) -> None:
-        """An arm keeps one model and, while it searches, that of the trial that may yet take over."""
+        """An arm keeps the models that its standing names and, while it searches, that of the trial in the lead."""
         arm = state.standing
-        challenger = arm.leader if not arm.searched and arm.leader is not arm.chosen else None
-        for trial in arm.searches + arm.repeats:
-            if trial.has_model and trial is not arm.model and trial is not challenger:
+        challenger = [arm.leader] if not arm.explored and arm.leader is not arm.chosen else []
+        for trial in arm.trials:
+            if trial.has_model and not any(trial is kept for kept in (*arm.models, *challenger)):
                 trial.has_model = False
                 self.ledger.save(trial)
-                remove(model_folder(self.ledger.folder, trial))
+                remove_model(model_folder(self.ledger.folder, trial))
 
     def _model_bar(self, state: ArmState, trial: Trial) -> SelectionKey | None:
         """What the trial must beat for its weights to be worth sending back."""
-        held, leader = state.standing.model, state.standing.leader
-        if not held or held.status == "running":
-            return ANY_SCORE
-        if trial.stage == "repeat":
-            return ANY_SCORE if held.stage == "search" or trial.number < held.number else None
-        return (
-            leader.best.selection_key(self.study.metric)
-            if leader and leader.status == "complete"
-            else ANY_SCORE
-        )
+        arm = state.standing
+        held = [kept for kept in arm.models if kept.status == "complete"]
+        if not trial.stage.explores:
+            earlier = arm.stages[trial.stage]
+            return (
+                None
+                if any(t.has_model and t in held and t.number < trial.number for t in earlier)
+                else ANY_SCORE
+            )
+        if held and arm.leader and arm.leader.status == "complete" and arm.leader.stage is trial.stage:
+            return arm.leader.best.selection_key(self.study.metric)
+        return ANY_SCORE
 
     def _mark_best(self, trial: Trial) -> None:
         best = max(trial.epochs, key=lambda epoch: epoch.selection_key(self.study.metric), default=None)

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, deque
+from collections.abc import Iterator
 from statistics import fmean
 
 from orchestrator.ledger.records import Trial
@@ -33,7 +34,7 @@ class Forecast:
                 self.recent.popleft()
 
     def epochs_done(self, trial: Trial) -> float:
-        size = self.queue.arms[trial.arm].ready.training_images
+        size = self.queue.arms[trial.arm].registered.training_images
         return len(trial.epochs) + min(self.into_epoch[trial.id] / size, 0.99)
 
     def images_per_second(self) -> float | None:
@@ -50,23 +51,25 @@ class Forecast:
             return None
         per_byte = fmean(pace / _weight(arms[arm]) for arm, pace in paces.items())
         work = sum(
-            self._epochs_left(state) * state.ready.training_images * paces.get(arm, per_byte * _weight(state))
-            for arm, state in arms.items()
+            epochs * arms[arm].registered.training_images * paces.get(arm, per_byte * _weight(arms[arm]))
+            for arm, epochs in self._epochs_left()
         )
         left = work / max(self.queue.slots, 1)
         return min(left, max(0, self.queue.deadline - time.time())) if self.queue.deadline else left
 
-    def _epochs_left(self, state: ArmState) -> float:
-        arm, study = state.standing, self.queue.study
-        if arm.finished:
-            return 0
-        epochs = fmean(state.ready.arm.extremes("epochs"))
-        shares = [len(t.epochs) / t.recipe["epochs"] for t in arm.searches if t.status != "running"]
-        share = fmean([1 if study.pruner == "none" else USUAL_SHARE_RUN] * 3 + shares)
-        unstarted = (arm.arm.trials - len(arm.searches)) * share + study.repeats - len(arm.repeats)
-        begun = [trial for trial in arm.searches + arm.repeats if trial.status == "running"]
-        return unstarted * epochs + sum(trial.recipe["epochs"] - self.epochs_done(trial) for trial in begun)
+    def _epochs_left(self) -> Iterator[tuple[str, float]]:
+        """An arm's id and a number of epochs, for each trial that has begun and each stage's trials to come."""
+        for trial in (*self.queue.running.values(), *self.queue.waiting):
+            yield trial.arm, trial.recipe.epochs - self.epochs_done(trial)
+        usual = 1 if self.queue.study.pruner == "none" else USUAL_SHARE_RUN
+        for (arm, stage), count in self.queue.unstarted().items():
+            state = self.queue.arms[arm]
+            shares = [
+                len(t.epochs) / t.recipe.epochs for t in state.standing.stages[stage] if t.status != "running"
+            ]
+            share = fmean([usual if stage.pruned else 1] * 3 + shares)
+            yield arm, count * share * fmean(state.registered.arm.extremes("epochs"))
 
 
 def _weight(state: ArmState) -> float:
-    return fmean(net.info.activation_bytes for net in state.ready.networks)
+    return fmean(net.info.activation_bytes for net in state.registered.specs)

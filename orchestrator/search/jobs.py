@@ -1,7 +1,7 @@
 """From an arm and a point in its search space to a job that a worker can run."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,40 +9,34 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.catalogue import Catalogue
-from orchestrator.data.splits import split
+from orchestrator.data.splits import Split, SplitKey
+from orchestrator.hashing import key_of
 from orchestrator.ledger.records import ArmRecord, Trial
 from orchestrator.study.arms import Arm
-from orchestrator.study.recipe import STRUCTURAL, Recipe
-from orchestrator.study.schema import Study
+from orchestrator.study.recipe import ResolvedRecipe
+from orchestrator.study.space import Point
 from orchestrator.training.job import Job
-from orchestrator.training.model_spec import ModelSpec
+from orchestrator.training.model_spec import ModelSpec, spec_at
 
 
 @dataclass(frozen=True)
 class RegisteredArm:
     arm: Arm
     record: ArmRecord
-    networks: list[ModelSpec]
+    specs: list[ModelSpec]
     training_images: int
     ranks: int = 1
 
-    def spec_at(self, point: dict[str, float]) -> ModelSpec:
-        """Its recipe has nothing left open."""
-        settings = {
-            name: dimension[int(point[name])] if isinstance(dimension, list) else point[name]
-            for name, dimension in self.arm.search.items()
-        }
-        recipe = self.arm.recipe.replace(**settings)
-        structures = [_structure(variant) for variant in self.arm.variants()]
-        net = self.networks[structures.index(_structure(recipe))]
-        recipe = recipe.replace(image_size=net.recipe.image_size).with_default_rates(net.info.batch_norm)
-        piece = self.record.micro_batch if recipe.micro_batch == "auto" else recipe.micro_batch
+    def recipe_at(self, point: Point) -> ResolvedRecipe:
+        recipe = spec_at(self.arm, self.specs, point).recipe
+        most = self.record.micro_batch if recipe.micro_batch == "auto" else recipe.micro_batch
         share = max(2, math.ceil(recipe.batch_size / self.ranks))
-        return replace(net, recipe=recipe.replace(micro_batch=min(piece, share)))
+        return ResolvedRecipe.model_validate(recipe.model_dump() | {"micro_batch": min(most, share)})
 
 
-def _structure(recipe: Recipe) -> list[Any]:
-    return [getattr(recipe, name) for name in STRUCTURAL]
+def recipe_key(arm: Arm, specs: list[ModelSpec], point: Point) -> str:
+    """A key that two points share if their recipes train alike."""
+    return key_of(spec_at(arm, specs, point).recipe.in_effect())
 
 
 @dataclass(frozen=True)
@@ -50,33 +44,36 @@ class PreparedInputs:
     """What the driver has made ready for the workers."""
 
     catalogue: Catalogue
-    pixels: dict[tuple[int, str], Path]
+    splits: dict[SplitKey, Split]
+    """As the ledger holds them."""
+    pixels: dict[tuple[int | None, str], Path]
     """By image size and preprocessing."""
     weights: dict[str, str]
     """By `ModelSpec.weights_key`."""
     code: dict[str, str]
-    """Each of the user's preprocessing functions, in the output folder's own copy of its file."""
+    """Each of the user's functions, in the output folder's own copy of its file."""
     resident_bytes: float = 0
 
     @cached_property
     def labels(self) -> np.ndarray:
         return self.catalogue.labels.astype(np.int64)
 
-    def job(self, study: Study, net: ModelSpec, trial: Trial, **orders: Any) -> Job:
-        recipe, repeat = net.recipe, trial.stage == "repeat"
-        parts = split(self.catalogue, recipe.cohort, study.seed, trial.number + 1 if repeat else 0)
+    def job(self, arm: RegisteredArm, trial: Trial, **orders: Any) -> Job:
+        spec, stage = spec_at(arm.arm, arm.specs, trial.point), trial.stage
+        # The user's files may have moved since the trial began.
+        recipe = trial.recipe.replace(**spec.recipe.model_dump(include={"weights", *spec.recipe.code}))
+        split = self.splits[SplitKey(recipe.cohort, stage.draw(trial.number))]
         return Job(
             recipe=recipe,
             seed=trial.seed,
             classes=len(self.catalogue.classes),
             labels=self.labels,
-            pixels=self.pixels[net.info.image_size, recipe.preprocess],
-            train=parts.train,
-            validation=parts.validation,
-            test=parts.test if repeat else None,
-            metric=study.metric,
-            weights=self.weights.get(net.weights_key),
-            weights_key=net.weights_key,
+            pixels=self.pixels[recipe.image_size, recipe.preprocess],
+            train=split.rows(*stage.trains_on),
+            validation=split.rows(*{"validation"}.difference(stage.trains_on)),
+            test=split.test if stage.tested else None,
+            weights=self.weights.get(spec.weights_key),
+            weights_key=spec.weights_key,
             resident_bytes=self.resident_bytes,
             **orders,
         )

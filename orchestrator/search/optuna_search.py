@@ -3,7 +3,9 @@
 import logging
 import math
 import random
-from typing import Any
+import sys
+from collections.abc import Iterator
+from functools import partial
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
@@ -11,17 +13,21 @@ from optuna.trial import TrialState, create_trial
 
 from orchestrator.hashing import seed_of
 from orchestrator.ledger.records import Trial
+from orchestrator.search.jobs import recipe_key
 from orchestrator.study import space
-from orchestrator.study.arms import Arm
+from orchestrator.study.arms import MAX_GRID, Arm
 from orchestrator.study.schema import Study
-from orchestrator.study.space import Dimension
+from orchestrator.study.space import Dimension, Point
 from orchestrator.training.job import Epoch
+from orchestrator.training.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
 STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 # Optuna's own figures (10 and 5) would leave an arm of ten trials wholly random and hardly pruned.
 RANDOM_TRIALS = 4
 MEDIAN_NEEDS = 2
+DRAWS = 5
+"""How often the sampler may propose a recipe that was tried, before any other is taken."""
 # In replays of real curves, keeping a third saves a tenth more epochs than keeping half, and loses twice as much.
 REDUCTION = 2
 
@@ -32,33 +38,46 @@ def first_judged_epoch(epochs: int) -> int:
 
 
 class Search:
-    def __init__(self, study: Study, arm: Arm, past: list[Trial]) -> None:
-        self.settings, self.arm = study, arm
+    def __init__(self, study: Study, arm: Arm, specs: list[ModelSpec], past: list[Trial]) -> None:
+        self.settings, self.arm, self.key = study, arm, partial(recipe_key, arm, specs)
         self.space = {name: _distribution(dimension) for name, dimension in arm.search.items()}
         # Hyperband derives a trial's bracket from the study's name, so it must not be a random one.
         self.optuna = optuna.create_study(study_name="arm", direction="maximize", pruner=self._pruner())
         self.open: dict[int, optuna.Trial] = {}
         self.reported: dict[int, int] = {}
-        self.grid = self._grid_order() if study.sampler == "grid" else []
-        for trial in sorted(past, key=lambda trial: trial.number):
-            self._replay(trial)
+        self.tried: set[str] = set()
+        self.ended = 0
+        self.untried = (point for point in self._shuffled_grid() if self.key(point) not in self.tried)
+        for trial in past:
+            self._open(trial.number, trial.point)
+            self.should_prune(trial)
+            if trial.status != "running":
+                self.tell(trial)
 
-    def ask(self, number: int) -> dict[str, float]:
-        """The point for search trial `number`. Seeded by that number, so a resumed search never repeats itself."""
-        seed = seed_of("sampler", self.settings.seed, number)
-        if self.settings.sampler == "tpe":
-            self.optuna.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
-        else:
-            self.optuna.sampler = optuna.samplers.RandomSampler(seed)
-        if self.grid:
-            self.optuna.enqueue_trial(self._grid_point(self.grid[number]))
-        self.open[number] = self.optuna.ask(self.space)
-        return {name: float(f"{value:.12g}") if isinstance(value, float) else value
-                for name, value in self.open[number].params.items()}  # fmt: skip
+    def ask(self, number: int) -> tuple[Point, str]:
+        """A point whose recipe is neither tried nor running, for the trial of this number; and what chose it.
+
+        The sampler is seeded by that number, so a resumed search goes on as it would have.
+        """
+        sampler, seed = self.settings.sampler, seed_of("sampler", self.settings.seed, number)
+        if sampler == "grid":
+            return self._open(number, next(self.untried)), "grid"
+        tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+        self.optuna.sampler = tpe if sampler == "tpe" else optuna.samplers.RandomSampler(seed)
+        for _ in range(DRAWS):
+            asked = self.optuna.ask(self.space)
+            point = {
+                name: float(f"{value:.12g}") if isinstance(value, float) else value
+                for name, value in asked.params.items()
+            }
+            if self.key(point) not in self.tried:
+                return self._open(number, point, asked), sampler if self.ended >= RANDOM_TRIALS else "random"
+            self.optuna.tell(asked, state=TrialState.FAIL)  # Samplers and pruners ignore those.
+        return self._open(number, next(self.untried, point)), "random"
 
     def should_prune(self, trial: Trial) -> bool:
         """Report the trial's new epochs, and judge it on the last."""
-        asked, epochs, prune = self.open[trial.number], trial.recipe["epochs"], False
+        asked, epochs, prune = self.open[trial.number], trial.recipe.epochs, False
         for epoch in trial.epochs[self.reported.get(trial.number, 0) :]:
             # A trial is worth its best epoch, so one poor epoch does not end it. The median pruner knows that itself.
             counted = [epoch] if self.settings.pruner == "median" else trial.epochs[: epoch.epoch]
@@ -71,6 +90,7 @@ class Search:
         value = self._value(trial.best) if trial.status == "complete" else None
         told = self.optuna.tell(self.open.pop(trial.number), value, STATES[trial.status])
         self.reported.pop(trial.number, None)
+        self.ended += 1
         log.info("Optuna holds trial %s as %s", trial.id, told.state.name)
         if trial.status == "failed":
             # TPE skips a failure, and would keep going back to the rates that diverge as if they were untried.
@@ -78,12 +98,12 @@ class Search:
                 create_trial(state=TrialState.PRUNED, params=told.params, distributions=self.space)
             )
 
-    def _replay(self, trial: Trial) -> None:
-        self.optuna.enqueue_trial(trial.point)
-        self.open[trial.number] = self.optuna.ask(self.space)
-        self.should_prune(trial)
-        if trial.status != "running":
-            self.tell(trial)
+    def _open(self, number: int, point: Point, asked: optuna.Trial | None = None) -> Point:
+        if not asked:
+            self.optuna.enqueue_trial(point)
+        self.open[number] = asked or self.optuna.ask(self.space)
+        self.tried.add(self.key(point))
+        return point
 
     def _value(self, epoch: Epoch) -> float:
         """Optuna takes one number, so the loss that breaks ties goes far behind the decimal point."""
@@ -101,17 +121,13 @@ class Search:
             "none": pruners.NopPruner(),
         }[self.settings.pruner]
 
-    def _grid_order(self) -> list[int]:
+    def _shuffled_grid(self) -> Iterator[Point]:
         """Shuffled, so that a grid cut short is spread over the space and the pruner meets no steady trend."""
-        points = math.prod(int(space.size(dimension)) for dimension in self.arm.search.values())
-        return random.Random(self.settings.seed).sample(range(points), points)
-
-    def _grid_point(self, position: int) -> dict[str, Any]:
-        point = {}
-        for name, dimension in sorted(self.arm.search.items()):
-            position, index = divmod(position, int(space.size(dimension)))
-            point[name] = index if isinstance(dimension, list) else space.value_at(dimension, index)
-        return point
+        if (points := space.grid_size(self.arm.search)) <= sys.maxsize:
+            for position in random.Random(self.settings.seed).sample(
+                range(int(points)), int(min(points, MAX_GRID))
+            ):
+                yield space.grid_point(self.arm.search, position)
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:

@@ -1,17 +1,18 @@
 """Which trial runs next. Plain Python: it knows nothing of Ray."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from statistics import fmean
 
 from orchestrator.hashing import seed_of
-from orchestrator.ledger.records import Stage, Trial
-from orchestrator.ledger.standings import Standing, standing
+from orchestrator.ledger.records import Trial
+from orchestrator.ledger.stages import REPEAT, Stage
+from orchestrator.ledger.standings import Standing, rank, standing, winner
 from orchestrator.search.jobs import RegisteredArm
 from orchestrator.search.optuna_search import Search
 from orchestrator.study.schema import Study
-from orchestrator.training.job import OUT_OF_MEMORY, WORKER_DIED
+from orchestrator.training.job import is_machine_fault
 
 # Under a time limit, searching pauses when the missing first repeats would only just fit this many times.
 HURRY_MARGIN = 1.5
@@ -21,10 +22,11 @@ HURRY_MARGIN = 1.5
 class ArmState:
     """An arm while it runs."""
 
-    ready: RegisteredArm
+    registered: RegisteredArm
     trials: list[Trial]
+    """All that it ever ran."""
     standing: Standing
-    search: Search | None
+    search: Search
 
 
 class TrialQueue:
@@ -37,8 +39,9 @@ class TrialQueue:
         deadline: float | None,
     ) -> None:
         self.study, self.slots, self.deadline = study, slots, deadline
-        self.arms = {ready.record.id: self._arm_state(ready, past.get(ready.record.id, [])) for ready in arms}
-        self.waiting = deque(trial for arm in self.standings for trial in _unfinished(arm))
+        self.arms = {arm.record.id: self._arm_state(arm, past.get(arm.record.id, [])) for arm in arms}
+        begun = [trial for arm in self.standings for trial in arm.trials if trial.status == "running"]
+        self.waiting = deque(sorted(begun, key=lambda trial: trial.stage.explores))
         self.running: dict[int, Trial] = {}
 
     @property
@@ -55,98 +58,103 @@ class TrialQueue:
 
     @property
     def has_work(self) -> bool:
-        return not self.out_of_time and bool(self.waiting or self._next_turn())
-
-    @property
-    def more_to_come(self) -> bool:
-        """Whether repeats are waiting for a search to end."""
-        return not self.out_of_time and self.repeats_to_come > 0
-
-    @property
-    def repeats_to_come(self) -> int:
-        return self.study.repeats * sum(not arm.searched for arm in self.standings)
+        return bool(self.startable)
 
     @property
     def startable(self) -> int:
         """How many more trials could run now, given the workers."""
-        if self.out_of_time:
-            return 0
-        return len(self.waiting) + sum(
-            self.study.repeats - len(arm.repeats) if arm.searched else arm.arm.trials - len(arm.searches)
-            for arm in self.standings
-            if not arm.finished
+        return (
+            0
+            if self.out_of_time
+            else len(self.waiting) + sum(_unstarted(s.standing, at) for s, at in self._turns())
+        )
+
+    @property
+    def blocked(self) -> int:
+        """How many trials wait for an earlier stage to end."""
+        return 0 if self.out_of_time else len(self.waiting) + self.unstarted().total() - self.startable
+
+    def unstarted(self) -> Counter[tuple[str, Stage]]:
+        """The trials that have yet to begin, by arm and stage. The arm that leads stands in for the winner."""
+        arms = self.standings
+        best = winner(rank(arms, self.study.metric)) or arms[0]
+        return Counter(
+            {
+                (arm.arm.id, stage): _unstarted(arm, stage)
+                for arm in arms
+                for stage in arm.stages
+                if not stage.winner_only or (arm.arm is best.arm and (arm.complete or not arm.finished))
+            }
         )
 
     def next_trial(self) -> Trial | None:
-        """An interrupted trial, or a new one that has no id yet."""
+        """An interrupted trial, or a new one that has no id yet.
+
+        First repeats go ahead of everything, so that standings come early. Otherwise the workers are spread over
+        the arms, since a sampler learns only from trials that have ended, and then the arms take turns.
+        """
         if self.out_of_time:
             return None
         if self.waiting:
             return self.waiting.popleft()
-        turn = self._next_turn()
+        busy = Counter(trial.arm for trial in self.running.values())
+
+        def place(turn: tuple[ArmState, Stage]) -> tuple[bool, int, int]:
+            arm, stage = turn[0].standing, turn[1]
+            return stage.explores or bool(arm.repeats), busy[arm.arm.id], len(arm.trials)
+
+        turn = min(self._turns(), key=place, default=None)
         return self._new_trial(*turn) if turn else None
 
     def refresh(self, state: ArmState) -> None:
-        state.standing = standing(state.ready.record, state.trials, self.study.metric, self.study.repeats)
+        state.standing = standing(state.registered.record, state.trials, self.study)
 
-    def _arm_state(self, ready: RegisteredArm, trials: list[Trial]) -> ArmState:
+    def _arm_state(self, arm: RegisteredArm, trials: list[Trial]) -> ArmState:
         for trial in trials:
-            if trial.error.startswith((OUT_OF_MEMORY, WORKER_DIED)):
+            if is_machine_fault(trial.error):
                 trial.status, trial.error, trial.ended = "running", "", None
-        now = standing(ready.record, trials, self.study.metric, self.study.repeats)
+        now = standing(arm.record, trials, self.study)
+        # An arm that has nothing left to search is spared the replay.
         return ArmState(
-            ready, trials, now, None if now.searched else Search(self.study, ready.arm, now.searches)
+            arm, trials, now, Search(self.study, arm.arm, arm.specs, [] if now.explored else now.searches)
         )
 
-    def _next_turn(self) -> tuple[ArmState, Stage] | None:
-        """First repeats go ahead of everything, so that standings come early. Otherwise arms take turns."""
-        hurry = self._in_a_hurry()
-        turns = [
-            (state, stage)
-            for state in self.arms.values()
-            if (stage := self._next_stage(state.standing, hurry))
-        ]
-
-        def place(turn: tuple[ArmState, Stage]) -> tuple[bool, int]:
-            arm = turn[0].standing
-            return turn[1] == "search" or bool(arm.repeats), len(arm.searches) + len(arm.repeats)
-
-        return min(turns, key=place, default=None)
-
-    def _next_stage(self, arm: Standing, hurry: bool) -> Stage | None:
-        due = arm.searched or (hurry and arm.chosen and not arm.repeats)
-        if due and len(arm.repeats) < self.study.repeats and not arm.finished:
-            return "repeat"
-        return "search" if len(arm.searches) < arm.arm.trials else None
+    def _turns(self) -> list[tuple[ArmState, Stage]]:
+        """The arms that can start a trial now, each with its stage."""
+        arms, hurry = self.standings, self._in_a_hurry()
+        best = winner(rank(arms, self.study.metric)) if all(arm.finished for arm in arms) else None
+        turns = []
+        for state in self.arms.values():
+            arm = state.standing
+            wins = bool(best and best.arm is arm.arm and arm.complete)
+            stage = next((at for at in arm.stages if arm.left(at) and (wins or not at.winner_only)), None)
+            if hurry and arm.chosen and not arm.repeats and arm.wanted[REPEAT]:
+                stage = REPEAT
+            if stage and _unstarted(arm, stage):
+                turns.append((state, stage))
+        return turns
 
     def _in_a_hurry(self) -> bool:
-        if self.deadline is None:
-            return False
         needs = [arm.chosen.seconds for arm in self.standings if arm.chosen and not arm.repeats]
-        if not needs:
+        if self.deadline is None or not needs:
             return False
         # A search trial started now would delay the repeats by its own length.
-        return self.deadline - time.time() < HURRY_MARGIN * (
-            max(max(needs), sum(needs) / max(self.slots, 1)) + fmean(needs)
-        )
+        repeating = max(max(needs), sum(needs) / max(self.slots, 1))
+        return self.deadline - time.time() < HURRY_MARGIN * (repeating + fmean(needs))
 
     def _new_trial(self, state: ArmState, stage: Stage) -> Trial:
         arm = state.standing
-        if stage == "search":
-            assert state.search
-            number = len(arm.searches)
-            point = state.search.ask(number)
-        else:
-            number = min(set(range(self.study.repeats)) - {trial.number for trial in arm.repeats})
-            point = arm.chosen.point if arm.chosen else {}
-        recipe = state.ready.spec_at(point).recipe.model_dump(mode="json")
-        trial = Trial(
-            arm.arm.id, stage, number, seed_of(stage, self.study.seed, number), point, recipe, time.time()
+        number = min(set(range(arm.wanted[stage])) - {trial.number for trial in arm.stages[stage]})
+        point, sampler = (
+            state.search.ask(number) if stage.explores else (arm.chosen.point if arm.chosen else {}, "")
         )
-        state.trials.append(trial)
+        seed, recipe = seed_of(stage.name, self.study.seed, number), state.registered.recipe_at(point)
+        state.trials.append(
+            trial := Trial(arm.arm.id, stage, number, seed, point, recipe, time.time(), sampler)
+        )
         self.refresh(state)
         return trial
 
 
-def _unfinished(arm: Standing) -> list[Trial]:
-    return [trial for trial in arm.repeats + arm.searches if trial.status == "running"]
+def _unstarted(arm: Standing, stage: Stage) -> int:
+    return arm.wanted[stage] - len(arm.stages[stage])

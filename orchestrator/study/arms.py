@@ -2,12 +2,15 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator.hashing import key_of
 from orchestrator.study import space
-from orchestrator.study.document import Document, Place
-from orchestrator.study.recipe import STRUCTURAL, Recipe, shown
+from orchestrator.study.defaults import Defaults
+from orchestrator.study.document import SECTIONS, Document, Place
+from orchestrator.study.overrides import picks
+from orchestrator.study.recipe import CONDITIONS, STRUCTURAL, Recipe, shown_apart
 from orchestrator.study.schema import Study
 from orchestrator.study.space import Dimension
 
@@ -15,6 +18,8 @@ MAX_ARMS = 1000
 MAX_VARIANTS = 200
 MAX_GRID = 100_000
 DEFAULT_TRIALS = 10
+# All that CONDITIONS read.
+_CONDITIONAL = {*CONDITIONS, "init", "freeze", "augment", "epochs", "batch_size"}
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,17 @@ class Arm:
     compared: dict[str, Any]
     recipe: Recipe
     search: dict[str, Dimension]
-    trials: int
     places: dict[str, Place]
     """Where in the study file each setting got its value."""
+    defaults: Defaults
+    most_trials: int = 0
+    """The search trials that the study asks for."""
+    recipes: float = math.inf
+    """How many different recipes the search space holds, if that is known to be fewer."""
+
+    @property
+    def trials(self) -> int:
+        return int(min(self.most_trials, self.recipes))
 
     def variants(self) -> list[Recipe]:
         """One recipe for each network and each kind of pixels that this arm's trials may need."""
@@ -34,43 +47,62 @@ class Arm:
 
     def extremes(self, setting: str) -> list[Any]:
         """The values that bound what `setting` can be in this arm."""
-        return (
-            space.extremes(self.search[setting])
-            if setting in self.search
-            else [getattr(self.recipe, setting)]
-        )
+        searched = setting in self.search
+        return space.extremes(self.search[setting]) if searched else [getattr(self.recipe, setting)]
+
+    def effects(self, **settings: Any) -> str:
+        """A key that two arms share if they train alike, once `settings` are fixed."""
+        search = {name: dimension for name, dimension in self.search.items() if name not in settings}
+        varied = {name: self.extremes(name) for name in sorted(_CONDITIONAL.intersection(search))}
+        recipes = [self.recipe.replace(**settings | each).in_effect() for each in _combinations(varied)]
+        return key_of(recipes, {name: space.plain(dimension) for name, dimension in search.items()})
 
 
-def expand(study: Study, written: Document, default_split: str = "80/20") -> list[Arm]:
+def expand(study: Study, written: Document, defaults: Defaults | None = None) -> list[Arm]:
     if (count := math.prod(map(len, study.compare.values()))) > MAX_ARMS:
         problem = (
             f"compare makes {count:,} arms, and the limit is {MAX_ARMS:,}. Move some settings to search."
         )
         raise written.error(("compare",), problem)
-    arms = [_arm(study, written, compared, default_split) for compared in _combinations(study.compare)]
-    kept = [arm for arm in arms if arm]
-    if not kept:
+    made = [
+        _arm(study, written, compared, defaults or Defaults()) for compared in _combinations(study.compare)
+    ]
+    if not (arms := [arm for arm in made if arm]):
         raise written.error(("overrides",), "the overrides skip every arm, which leaves nothing to run")
-    return kept
+    arms = [
+        replace(arm, most_trials=_trials(study, written, arm)) for arm in _without_idle_search(arms, written)
+    ]
+    refuse_twins(arms, [arm.effects() for arm in arms], written)
+    return arms
+
+
+def refuse_twins(arms: list[Arm], keys: list[str], written: Document) -> None:
+    """Refuse two arms with one key. They would train alike, and luck would name one of them the winner."""
+    first: dict[str, Arm] = {}
+    for arm, key in zip(arms, keys, strict=True):
+        if (twin := first.setdefault(key, arm)) is not arm:
+            name = next(name for name, value in arm.compared.items() if value != twin.compared[name])
+            why = f": {name} needs {CONDITIONS[name][1]}" if name in CONDITIONS else ""
+            problem = f"the arms '{twin.name}' and '{arm.name}' come to the same settings{why}."
+            raise written.error(("compare", name), f"{problem} Keep one, or leave one out with 'skip: true'.")
 
 
 def _combinations(choices: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(choices, picked, strict=True)) for picked in itertools.product(*choices.values())]
 
 
-def _arm(study: Study, written: Document, compared: dict[str, Any], default_split: str) -> Arm | None:
-    fixed, search = {"split": default_split} | study.train | compared, dict(study.search)
+def _arm(study: Study, written: Document, compared: dict[str, Any], defaults: Defaults) -> Arm | None:
+    fixed, search = study.train | compared, dict(study.search)
     places: dict[str, Place] = {
-        name: (section, name)
-        for section in ("train", "compare", "search")
-        for name in getattr(study, section)
+        name: (section, name) for section in SECTIONS for name in getattr(study, section)
     }
-    before = Recipe.model_validate(fixed).model_dump(mode="json")
+    typed = {name for name, place in places.items() if written.typed(place)}
+    before = defaults.recipe.replace(**fixed).model_dump(mode="json")
     for number, override in enumerate(study.overrides):
         place = ("overrides", number)
         if searched := next((name for name in override.when if name in study.search), None):
             raise written.error((*place, "when", searched), f"'when' picks arms, but {searched} is searched")
-        if not all(before[name] in choices for name, choices in override.when.items()):
+        if not picks(override, before):
             continue
         if override.skip:
             return None
@@ -81,42 +113,43 @@ def _arm(study: Study, written: Document, compared: dict[str, Any], default_spli
                         f"{name} is compared, so an override cannot change it. Use 'skip: true' instead."
                     )
                     raise written.error((*place, section, name), problem)
-                # What was typed on the command line holds for every arm.
-                if places.get(name) not in written.options:
+                if name not in typed:  # What was typed on the command line holds for every arm.
                     fixed.pop(name, None)
                     search.pop(name, None)
                     (fixed if section == "train" else search)[name] = value
                     places[name] = (*place, section, name)
-    name = (
-        ", ".join(f"{key}={_label(value, study.compare[key])}" for key, value in compared.items())
-        or "default"
-    )
-    trials = _trials(study, written, search, places)
-    return Arm(name, compared, Recipe.model_validate(fixed), search, trials, places)
+    name = ", ".join(f"{key}={shown_apart(value, study.compare[key])}" for key, value in compared.items())
+    return Arm(name or "default", compared, defaults.recipe.replace(**fixed), search, places, defaults)
 
 
-def _label(value: Any, among: list[Any]) -> str:
-    """Short, unless that would give two arms one name."""
-    return shown(value) if sum(shown(other) == shown(value) for other in among) == 1 else str(value)
+def _without_idle_search(arms: list[Arm], written: Document) -> list[Arm]:
+    """A setting is searched only in the arms where it makes a difference, and refused if there are none."""
+    for name, (_, needs) in CONDITIONS.items():
+        searching = [arm for arm in arms if name in arm.search and space.size(arm.search[name]) > 1]
+        idle = [arm for arm in searching if len({arm.effects(**{name: v}) for v in arm.extremes(name)}) == 1]
+        if idle and len(idle) == len(searching):
+            problem = f"searching {name} would change nothing, since it needs {needs}. Remove it."
+            raise written.error(idle[0].places[name], problem)
+        for arm in idle:
+            del arm.search[name]
+    return arms
 
 
-def _trials(study: Study, written: Document, search: dict[str, Dimension], places: dict[str, Place]) -> int:
-    structural = [name for name in STRUCTURAL if name in search]
-    if math.prod(space.size(search[name]) for name in structural) > MAX_VARIANTS:
+def _trials(study: Study, written: Document, arm: Arm) -> int:
+    structural = [name for name in STRUCTURAL if name in arm.search]
+    if math.prod(space.size(arm.search[name]) for name in structural) > MAX_VARIANTS:
         problem = f"searching {', '.join(structural)} needs over {MAX_VARIANTS} networks or image caches. List a few."
-        raise written.error(places[structural[-1]], problem)
-    if not search:
+        raise written.error(arm.places[structural[-1]], problem)
+    if not arm.search:
         if not study.repeats:
             raise written.error(("repeats",), "with no search and no repeats there is nothing to run")
         return 0
     if study.sampler != "grid":
         return study.trials or DEFAULT_TRIALS
-    for name, dimension in search.items():
+    for name, dimension in arm.search.items():
         if math.isinf(space.size(dimension)):
-            raise written.error(
-                places[name], f"a grid cannot walk the range of {name}. Give it a step, or a list."
-            )
-    points = math.prod(int(space.size(dimension)) for dimension in search.values())
-    if points > MAX_GRID:
+            problem = f"a grid cannot walk the range of {name}. Give it a step, or a list."
+            raise written.error(arm.places[name], problem)
+    if (points := int(space.grid_size(arm.search))) > MAX_GRID:
         raise written.error(("search",), f"the grid has over {MAX_GRID:,} points, which is the limit")
     return min(study.trials or points, points)

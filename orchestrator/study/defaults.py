@@ -4,7 +4,7 @@ An output folder stores the defaults that it began with, and keeps them. So a re
 stored arms are neither restarted nor compared with arms that had other defaults.
 """
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -26,6 +26,10 @@ class Defaults(Settings):
     weight_decay: dict[str, float] = Field(default={"adamw": 0.01, "sgd": 1e-4, "adam": 0.0})
     """At their default rates, the first two shrink a weight equally fast. Adam adds the decay to the gradient and
     then rescales that, so any amount would wipe out the weights whose gradients are small."""
+
+    def for_data(self, has_parts: bool) -> Self:
+        """Data that comes in parts is split as given."""
+        return self.model_copy(update={"recipe": self.recipe.replace(split="given")}) if has_parts else self
 
     def fill(self, recipe: Recipe, batch_norm: bool) -> Recipe:
         """`recipe` with the rates that it leaves open, for a network with or without batch norm."""

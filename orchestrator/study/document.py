@@ -26,6 +26,16 @@ class Document:
     file: Path | None = None
     lines: dict[Place, int] = field(default_factory=dict)
     options: dict[Place, str] = field(default_factory=dict)
+    """What was typed on the command line, by the place that it changed."""
+    original: dict[str, Any] = field(init=False)
+    """The content before those changes."""
+
+    def __post_init__(self) -> None:
+        self.original = _copied(self.content)
+
+    def typed(self, place: Place) -> bool:
+        """Whether the command line gave this value, a part of it, or something that holds it."""
+        return any(option[: len(place)] == place[: len(option)] for option in self.options)
 
     def error(self, place: Place, problem: str) -> UserError:
         return UserError(f"{self.where(place)}: {problem}")

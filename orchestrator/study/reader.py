@@ -9,6 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.study import document
+from orchestrator.study.code import CodeRef
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.document import SECTIONS, Document, Place
 from orchestrator.study.recipe import COHORT_SETTINGS, Augmentation, Recipe, checked
 from orchestrator.study.schema import Override, Resources, Study
@@ -50,10 +52,10 @@ def open_study(source: StudySource, data: Any = None, assignments: Sequence[str]
     return written
 
 
-def read_study(written: Document) -> Study:
+def read_study(written: Document, defaults: Defaults | None = None) -> Study:
     """The study with every value checked and in normal form, and every path absolute."""
     with _located(written, ()):
-        study = Study.model_validate({"name": written.name} | written.content)
+        study = Study.model_validate((defaults or Defaults()).keys | {"name": written.name} | written.content)
     _refuse_twice(written, (), {section: getattr(study, section) for section in SECTIONS})
     data = study.data.anchored(written.folder(("data", "source")))
     if study.data.images:
@@ -116,9 +118,8 @@ def _value(written: Document, place: Place, setting: str, value: Any) -> Any:
         value = checked(setting, value)
     if setting == "weights" and value:
         return _file(written, place, value)
-    if setting == "preprocess" and ":" in value:
-        file, _, function = value.rpartition(":")
-        return f"{_file(written, place, file)}:{function}"
+    if ref := CodeRef.parse(value):
+        return str(ref.at(_file(written, place, str(ref.file))))
     return value
 
 

@@ -1,5 +1,7 @@
 """The flat set of settings that one trial trains with."""
 
+import os
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -147,6 +149,14 @@ class Recipe(Settings):
         """The user's own functions, by the setting that names each."""
         return {name: ref for name, value in self if name != "weights" and (ref := CodeRef.parse(value))}
 
+    def in_effect(self) -> dict[str, Any]:
+        """The settings that make a difference. Two recipes train alike if these are equal."""
+        idle = {name for name, (acts, _) in CONDITIONS.items() if not acts(self)}
+        ranges = self.augmentation.model_dump(mode="json")
+        if not any(ranges[name] for name in ("rotate", "zoom", "shift", "shear")):
+            del ranges["fill"]
+        return self.model_dump(mode="json", exclude=idle) | {"augment": ranges}
+
     def replace(self, **settings: Any) -> Self:
         return self.model_validate(self.model_dump() | settings)
 
@@ -163,6 +173,20 @@ class ResolvedRecipe(Recipe):
     lr: Positive
     head_lr_scale: Positive
     weight_decay: Amount
+
+
+CONDITIONS: dict[str, tuple[Callable[[Recipe], bool], str]] = {
+    "weights": (lambda r: r.init == "transfer", "init: transfer"),
+    "views": (lambda r: r.freeze and r.augmentation != Augmentation(), "freeze: true and an augmentation"),
+    "precision": (lambda r: not r.freeze or r.augmentation != Augmentation(), "an augmentation under freeze"),
+    "validation": (lambda r: r.split.count("/") < 2, "a split that names no validation part"),
+    "patience": (lambda r: (r.patience or r.epochs) < r.epochs, "more epochs than that"),
+    "micro_batch": (
+        lambda r: r.micro_batch != "auto" and r.micro_batch < r.batch_size,
+        "a larger batch_size",
+    ),
+}
+"""The settings that act only in some recipes: the test, and what they need in words."""
 
 
 @cache
@@ -186,3 +210,11 @@ def shown(value: Any) -> str:
     if isinstance(value, str) and Path(value).is_absolute():
         return Path(value).name
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def shown_apart(value: Any, among: Iterable[Any]) -> str:
+    """As `shown`, but with as many more digits or folders as tell it from the other values."""
+    alike = [other for other in among if other != value and shown(other) == shown(value)]
+    if alike and isinstance(value, str):
+        return os.path.relpath(value, os.path.commonpath([value, *alike]))
+    return str(value) if alike else shown(value)

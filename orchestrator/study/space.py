@@ -29,6 +29,8 @@ class Range(Settings):
 
 
 Dimension = Range | list[Any]
+Point = dict[str, float]
+"""A place in a search space: for each setting, a number from its range or an index into its list."""
 
 
 def size(dimension: Dimension) -> float:
@@ -51,13 +53,33 @@ def values(dimension: Dimension) -> list[Any]:
     return [value_at(dimension, index) for index in range(int(size(dimension)))]
 
 
+def grid_size(search: dict[str, Dimension]) -> float:
+    return math.prod(map(size, search.values()))
+
+
+def grid_point(search: dict[str, Dimension], position: int) -> Point:
+    """One of the `grid_size` points of a space that has no continuous range."""
+    point = {}
+    for name, dimension in sorted(search.items()):
+        position, index = divmod(position, int(size(dimension)))
+        point[name] = index if isinstance(dimension, list) else value_at(dimension, index)
+    return point
+
+
+def settings_at(search: dict[str, Dimension], point: Point) -> dict[str, Any]:
+    return {
+        name: dimension[int(place)] if isinstance(dimension := search[name], list) else place
+        for name, place in point.items()
+    }
+
+
 def extremes(dimension: Dimension) -> list[Any]:
     return dimension if isinstance(dimension, list) else [dimension.low, dimension.high]
 
 
-def plain(dimension: Dimension) -> Any:
+def plain(dimension: Any) -> Any:
     """The dimension as a study file writes it."""
-    return dimension if isinstance(dimension, list) else dimension.model_dump(exclude_defaults=True)
+    return dimension.model_dump(exclude_defaults=True) if isinstance(dimension, Range) else dimension
 
 
 def _exact(number: float) -> Decimal:

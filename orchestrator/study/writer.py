@@ -1,20 +1,27 @@
 """A checked study as YAML that reads back to the same study."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 from ruamel.yaml import YAML
 
 from orchestrator.study import space
-from orchestrator.study.recipe import Recipe
+from orchestrator.study.defaults import Defaults
+from orchestrator.study.overrides import matching_overrides
 from orchestrator.study.schema import Study
 
 
-def as_mapping(study: Study, default_split: str) -> dict[str, Any]:
-    """Defaults are spelt out, so that the file means the same if a later release changes them."""
+def spelt_out(study: Study, defaults: Defaults) -> Study:
+    """The study with its defaults written under `train`, and without the overrides that `--set` has left idle."""
+    fixed = defaults.recipe.replace(**study.train).model_dump(
+        mode="json", exclude={*study.compare, *study.search}
+    )
+    return study.model_copy(update={"train": fixed, "overrides": matching_overrides(study, defaults)})
+
+
+def as_mapping(study: Study) -> dict[str, Any]:
     content = study.model_dump(mode="json", exclude={"search", "overrides"}, exclude_none=True)
-    fixed = Recipe.model_validate({"split": default_split} | study.train).model_dump(mode="json")
-    content["train"] = {name: fixed[name] for name in fixed if name not in study.compare | study.search}
     content["search"] = _plain(study.search)
     content["overrides"] = [
         override.model_dump(mode="json", exclude={"search"}) | {"search": _plain(override.search)}
@@ -23,6 +30,15 @@ def as_mapping(study: Study, default_split: str) -> dict[str, Any]:
     if study.time_limit:
         content["time_limit"] = f"{study.time_limit:f}".rstrip("0").rstrip(".") + "s"
     return {key: content[key] for key in Study.model_fields if key in content}
+
+
+def with_texts(content: Any, change: Callable[[str], str]) -> Any:
+    """`content` with every text value changed, however deep it lies."""
+    if isinstance(content, dict):
+        return {key: with_texts(item, change) for key, item in content.items()}
+    if isinstance(content, list):
+        return [with_texts(item, change) for item in content]
+    return change(content) if isinstance(content, str) else content
 
 
 def as_yaml(content: dict[str, Any]) -> str:

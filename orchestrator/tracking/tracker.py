@@ -21,10 +21,9 @@ from orchestrator.files import replacing
 from orchestrator.hashing import key_of
 from orchestrator.ledger.records import ArmRecord, StudyRecord, Trial
 from orchestrator.ledger.standings import in_order, ranking
-from orchestrator.report.rows import arm_figures, cell, final_scores
+from orchestrator.report.rows import arm_figures, cell, epoch_scores, final_scores
 from orchestrator.tracking.relocation import ARTIFACTS, STORE
 
-CURVES = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "val_macro_f1", "lr", "seconds")
 RUN_STATUS = {
     "running": "RUNNING",
     "complete": "FINISHED",
@@ -77,7 +76,7 @@ class Tracker:
     def sync_study(self, study: StudyRecord, live: bool) -> None:
         """`live` says whether a sweep is still at work on the unfinished trials."""
         cohorts = ranking(study)
-        current = {trial.id for arm in in_order(cohorts) for trial in arm.searches + arm.repeats}
+        current = {trial.id for arm in in_order(cohorts) for trial in arm.trials}
         for trial in study.trials:
             if not (live and trial.status == "running"):
                 self.sync_trial(trial, live=False, superseded=trial.id not in current)
@@ -87,9 +86,7 @@ class Tracker:
                 if arm.finished:
                     status = "complete" if arm.scored else "failed"
                 # Params cannot change, and more trials may change these. Only metrics can be plotted.
-                tuned = {
-                    f"tuned.{name}": cell(arm.recipe[name]) for name in arm.arm.search if name in arm.recipe
-                }
+                tuned = {f"tuned.{name}": cell(value) for name, value in arm.tuned.items()}
                 figures = arm_figures(arm) | {"rank": place if arm.scored else None}
                 figures |= {name: value for name, value in tuned.items() if type(value) in (int, float)}
                 self._sync_arm(arm.arm, status, figures, tuned)
@@ -115,15 +112,21 @@ class Tracker:
             **({"error": trial.error} if trial.error else {}),
         }
         metrics = [
-            Metric(name, getattr(epoch, name), _ms(epoch.ended), epoch.epoch)
+            Metric(name, value, _ms(epoch.ended), epoch.epoch)
             for epoch in safe[logged:]
-            for name in CURVES
+            for name, value in (epoch_scores(epoch) | {"lr": epoch.lr, "seconds": epoch.seconds}).items()
         ]
         for name, value in final_scores(trial).items():
             metrics.append(Metric(name.replace("val_", "best_val_"), value, _ms(trial.ended or 0), 0))
         run = self._run(key, tags, trial.started)
         self._write(
-            key, run, tags, metrics, trial.recipe | {"seed": trial.seed}, RUN_STATUS[status], trial.ended
+            key,
+            run,
+            tags,
+            metrics,
+            trial.recipe.model_dump(mode="json") | {"seed": trial.seed},
+            RUN_STATUS[status],
+            trial.ended,
         )
 
     def find_runs(self) -> None:
@@ -202,7 +205,7 @@ class Tracker:
         while batch := list(islice(points, METRICS_PER_CALL)):
             self.client.log_batch(run, batch)
         # Params cannot be changed, and a path among them may have moved.
-        fresh = [] if "orchestrate.status" in held else [Param(k, _param(v)) for k, v in params.items()]
+        fresh = [] if "orchestrate.status" in held else [Param(k, str(cell(v))) for k, v in params.items()]
         self.client.log_batch(
             run, metrics[:METRICS_PER_CALL], fresh, [RunTag(*tag) for tag in changed.items()]
         )
@@ -224,10 +227,6 @@ class Tracker:
             self.beat()
             if not (token := page.token):
                 return
-
-
-def _param(value: Any) -> str:
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else str(cell(value))
 
 
 def _ms(seconds: float) -> int:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from orchestrator.ledger.records import StudyRecord
+from orchestrator.metrics import METRICS
 
 ARMS_PAGE = "runs?viewStateShareKey=arms&workflowType=machine_learning"
 _PINNED = ("0", "attributes.`Run Name`", "runDateAndNestInfo")  # The tick box, the name and the date.
@@ -20,7 +21,11 @@ def save_views(client: Any, experiment: Any, study: StudyRecord) -> None:
     trials = _columns("metrics", f"best_{metric}", "test_accuracy") + _columns("params", *tuned)
     views = {
         "arms": ("tags.cohort LIKE '%'", arms + _columns("tags", "cohort"), True),
-        "trials": ("tags.stage LIKE '%'", trials + _columns("tags", "arm", "status"), study.metric == "loss"),
+        "trials": (
+            "tags.stage LIKE '%'",
+            trials + _columns("tags", "arm", "status"),
+            METRICS[study.metric].lower_is_better,
+        ),
     }
     name_width = min(100 + 7 * max(len(arm.name) for arm in study.arms), 560)
     tags = {"mlflow.experimentKind": "custom_model_development"}

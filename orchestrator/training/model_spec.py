@@ -4,7 +4,7 @@ What is found out is cached, since finding out means importing timm.
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +13,11 @@ from orchestrator.cache import cached
 from orchestrator.data.preprocess import preprocessor
 from orchestrator.errors import UnusableSetting, UserError
 from orchestrator.hashing import key_of, stored_digest
+from orchestrator.study import space
+from orchestrator.study.arms import Arm
+from orchestrator.study.document import Document
 from orchestrator.study.recipe import STRUCTURAL, Recipe
+from orchestrator.study.space import Point
 from orchestrator.terminal import say
 from orchestrator.training.model_info import ModelInfo
 
@@ -28,6 +32,31 @@ class ModelSpec:
     info: ModelInfo
     weights_key: str
     """Identifies the starting weights; empty from scratch."""
+
+
+Arms = list[tuple[Arm, list[ModelSpec]]]
+"""Each arm, with a spec for each of its variants."""
+
+
+def checked_specs(arm: Arm, written: Document) -> list[ModelSpec]:
+    try:
+        return [model_spec(recipe) for recipe in arm.variants()]
+    except UnusableSetting as error:
+        raise written.error(arm.places.get(error.setting, ()), f"in the arm '{arm.name}', {error}") from None
+
+
+def spec_at(arm: Arm, specs: list[ModelSpec], point: Point) -> ModelSpec:
+    """The network at a point of the arm's search space. Its recipe lacks only the size of a micro-batch."""
+    recipe = arm.recipe.replace(**space.settings_at(arm.search, point))
+    # Variants are in the order of itertools.product.
+    index = 0
+    for name in filter(arm.search.__contains__, STRUCTURAL):
+        values = space.values(arm.search[name])
+        index = index * len(values) + values.index(recipe.plain(name))
+    spec = specs[index]
+    return replace(
+        spec, recipe=arm.defaults.fill(recipe.replace(image_size=spec.info.image_size), spec.info.batch_norm)
+    )
 
 
 def model_spec(recipe: Recipe) -> ModelSpec:

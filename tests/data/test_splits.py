@@ -4,7 +4,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from orchestrator.data.catalogue import Catalogue
-from orchestrator.data.splits import split
+from orchestrator.data.sources.listing import PARTS
+from orchestrator.data.splits import coverage_notes, split
 from orchestrator.errors import UserError
 from orchestrator.study.cohort import Cohort
 
@@ -64,7 +65,7 @@ def test_every_class_is_split_to_within_one_group(found, seed, draw, grouping):
     parts = split(found, Cohort("70/30", grouping=grouping), seed, draw)
     for label in set(found.labels):
         largest = np.bincount(found.groups[found.labels == label]).max() if grouping == "auto" else 1
-        train, validation, test = (np.sum(found.labels[part] == label) for part in vars(parts).values())
+        train, validation, test = (np.sum(found.labels[part] == label) for part in map(parts.rows, PARTS))
         assert abs(test - 0.3 * (train + validation + test)) <= largest
         assert abs(validation - 0.2 * (train + validation)) <= largest
 
@@ -100,8 +101,7 @@ def test_a_sample_can_be_split_too(found, seed, per_class):
 def test_the_order_of_rows_does_not_matter(found, seed, random):
     order = np.array(random.sample(range(len(found)), len(found)))
     shuffled = split(catalogue_with(found.labels[order], found.groups[order]), Cohort(), seed, 1)
-    for name, rows in vars(split(found, Cohort(), seed, 1)).items():
-        assert sorted(order[getattr(shuffled, name)]) == list(rows)
+    assert shuffled.parts.tolist() == split(found, Cohort(), seed, 1).parts[order].tolist()
 
 
 def test_the_draw_moves_validation_only_where_the_split_names_none():
@@ -118,7 +118,7 @@ def test_the_draw_moves_validation_only_where_the_split_names_none():
 
     assert (distinct("80/20", "validation"), distinct("70/10/20", "validation")) == (3, 1)
     assert distinct("80/20", "test", seeds=(0, 1)) == 2
-    assert [len(part) for part in vars(split(found, Cohort("70/10/20"), 0, 0)).values()] == [140, 20, 40]
+    assert [len(part) for part in map(split(found, Cohort("70/10/20"), 0, 0).rows, PARTS)] == [140, 20, 40]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -150,7 +150,7 @@ def test_a_small_class_is_named_with_what_would_do(sizes, has):
 def test_given_parts_are_kept_or_pooled():
     labels, names = [0, 1] * 10, ["train"] * 12 + ["validation"] * 4 + ["test"] * 4
     three = catalogue_with(labels, range(20), names)
-    assert [list(part) for part in vars(split(three, Cohort("given"), 0, 3)).values()] == [
+    assert [list(split(three, Cohort("given"), 0, 3).rows(part)) for part in dict.fromkeys(names)] == [
         list(range(12)),
         list(range(12, 16)),
         list(range(16, 20)),
@@ -160,8 +160,19 @@ def test_given_parts_are_kept_or_pooled():
     assert (len(two.train), len(two.validation), list(two.test)) == (12, 4, list(range(16, 20)))
 
 
-def test_given_needs_parts_with_every_class():
+def test_given_needs_parts_and_every_class_in_training():
     with pytest.raises(UserError, match="has none"):
         split(of_leaves([[1] * 5] * 2), Cohort("given"), 0, 0)
-    with pytest.raises(UserError, match="test part has no usable image of 'class0'"):
-        split(catalogue_with([0, 1] * 4, range(8), ["train"] * 7 + ["test"]), Cohort("given"), 0, 0)
+    with pytest.raises(UserError, match="train part has no usable image of 'class2'"):
+        split(catalogue_with([0, 1] * 4 + [2], range(9), ["train"] * 7 + ["test"] * 2), Cohort("given"), 0, 0)
+
+
+@pytest.mark.parametrize(("part", "done"), [("test", "tested"), ("validation", "validated")])
+def test_a_given_part_may_lack_a_class(part, done):
+    other = "validation" if part == "test" else "test"
+    found = catalogue_with([0, 1] * 4 + [1], range(9), ["train"] * 6 + [other] * 2 + [part])
+    drawn = split(found, Cohort("given"), 0, 0)
+    assert drawn.names() == found.given.tolist()
+    assert coverage_notes(found, [drawn]) == [
+        f"The {part} part has no image of 'class0', which is therefore not {done}."
+    ]

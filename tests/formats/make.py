@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import orchestrator
-from orchestrator.ledger.store import FORMAT_VERSION
+from orchestrator.ledger.migrations import FORMAT_VERSION
 from orchestrator.study.writer import as_yaml
 from orchestrator.training.trial import run_trial
 from tests.toys import CPU, sweep_here, toy_study, write_images

@@ -11,9 +11,8 @@ import torch
 
 from orchestrator.cli import main
 from orchestrator.ledger.models import ModelCard, write_model
-from orchestrator.study.recipe import Recipe
 from orchestrator.training.model import build
-from tests.toys import sweep_here, toy_study, write_images
+from tests.toys import resolved, sweep_here, toy_study, write_images
 
 CLASSES = ("=1+1", 'blight, "late" <b>', "Leaf_spot")
 MARKING_CODE = """
@@ -27,7 +26,7 @@ def invert(image):
 
 def untrained(classes=CLASSES, **settings):
     """Its batch norms are unlike the identity, as those of a trained network are."""
-    recipe = Recipe(**{"model": "test_resnet", "init": "scratch", "image_size": 64} | settings)
+    recipe = resolved(**{"model": "test_resnet", "init": "scratch", "image_size": 64} | settings)
     network = build(recipe, len(classes)).eval()
     for layer in network.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
@@ -43,7 +42,13 @@ def untrained(classes=CLASSES, **settings):
 
 def save(folder, recipe, network, classes=CLASSES, temperature=0.5):
     card = ModelCard(
-        list(classes), recipe.model_dump(mode="json"), temperature, "default", 1, "repeat", "toy"
+        classes=classes,
+        recipe=recipe,
+        temperature=temperature,
+        arm="default",
+        trial=1,
+        stage="repeat",
+        data="toy",
     )
     state = {name: value.contiguous() for name, value in network.state_dict().items()}
     write_model(folder, card, safetensors.torch.save(state))

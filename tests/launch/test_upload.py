@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.data.catalogue import catalogue
+from orchestrator.driver.plan import check_study
 from orchestrator.errors import UserError
 from orchestrator.launch.provisioning import this_package
 from orchestrator.launch.remote_paths import INPUTS, RemoteFolder, local_path
@@ -19,7 +20,7 @@ from tests.toys import toy_study, write_images
 
 def packed(study):
     written = open_study(study)
-    return prepare_upload(read_study(written), written)
+    return prepare_upload(check_study(written, Path("no output")))
 
 
 def delivered(study, head):

@@ -8,8 +8,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from orchestrator.driver.progress import View
 from orchestrator.errors import UserError
+from orchestrator.hashing import seed_of
 from orchestrator.ledger.models import WEIGHTS, read_card
+from orchestrator.terminal import say
 from orchestrator.training.inputs import Images
 from tests.scripted import by_dropout, scripted
 from tests.toys import finish, numbers, sweep_here, toy_job, toy_study
@@ -76,9 +79,9 @@ def test_3_seeds_and_validation_draws_are_shared(toy_images, tmp_path, split, dr
     )
     _, jobs = sweep_here(study, tmp_path, by_dropout)
     repeats = {
-        (trial.number, job.seed, tuple(job.validation)) for trial, job in jobs if trial.stage == "repeat"
+        (trial.number, job.seed, tuple(job.validation)) for trial, job in jobs if trial.stage.name == "repeat"
     }
-    searches = [job for trial, job in jobs if trial.stage == "search"]
+    searches = [job for trial, job in jobs if trial.stage.name == "search"]
     assert len(repeats) == len({seed for _, seed, _ in repeats} - {job.seed for job in searches}) == 3
     assert len({tuple(job.validation) for job in searches}) == 1
     assert len({tuple(job.validation) for _, job in jobs}) == draws
@@ -184,3 +187,35 @@ def test_5_a_short_trial_is_not_judged_against_a_long_ones_later_epoch(toy_image
     study = toy_study(toy_images, search=search, sampler="grid", repeats=0)
     results, _ = sweep_here(study, tmp_path, scripted(lambda job, epoch: epoch / 100))
     assert set(results.trials.status) == {"complete"}
+
+
+def test_2_arms_are_ranked_on_the_repeats_that_they_share(toy_images, tmp_path):
+    scores = {0.1: [0.93], 0.2: [0.95, 0.88, 0.89]}
+
+    def run(repeats, dropouts):
+        seeds = [seed_of("repeat", 0, number) for number in range(3)]
+
+        def score(job, epoch):
+            if seeds.index(job.seed) >= len(scores[job.recipe.dropout]):
+                raise KeyboardInterrupt
+            return scores[job.recipe.dropout][seeds.index(job.seed)]
+
+        sweep_here(
+            toy_study(toy_images, compare={"dropout": dropouts}, repeats=repeats), tmp_path, scripted(score)
+        )
+
+    run(3, [0.2])
+    with pytest.raises(KeyboardInterrupt):
+        run(3, [0.1, 0.2])
+    assert pd.read_csv(tmp_path / "summary.csv")[["dropout", "n"]].values.tolist() == [[0.2, 3], [0.1, 1]]
+    assert read_card(tmp_path / "model").arm == "dropout=0.2"
+
+
+def test_the_best_score_so_far_says_what_it_rests_on(toy_images, tmp_path, capsys, monkeypatch):
+    hear = View.hear
+    monkeypatch.setattr(View, "hear", lambda view, *news: hear(view, *news) or say(view._best()))
+    worker = scripted(lambda job, epoch: 0.9 if job.test is None else 0.7)
+    sweep_here(toy_study(toy_images, search=DROPOUT, trials=1, repeats=2), tmp_path, worker)
+    said = capsys.readouterr().out
+    assert "90.00% (its luckiest trial; repeats tend to score lower)" in said
+    assert "70.00% (mean of 2 repeats)" in said

@@ -4,6 +4,7 @@ import itertools
 import shutil
 import sqlite3
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,8 @@ from orchestrator.errors import UserError
 from orchestrator.ledger.models import read_card
 from orchestrator.ledger.store import read_study
 from orchestrator.runtime.capacity import Capacity
+from orchestrator.study.defaults import Defaults
+from orchestrator.study.recipe import Recipe
 from orchestrator.training.job import OUT_OF_MEMORY, Outcome, Update
 from orchestrator.training.loop import Trainer
 from orchestrator.training.trial import run_trial
@@ -24,7 +27,7 @@ SEARCH = {"search": {"dropout": {"low": 0.0, "high": 0.9}}}
 
 
 def ran(study, out, worker=by_dropout, **options):
-    return [(trial.stage, trial.number) for trial, _ in sweep_here(study, out, worker, **options)[1]]
+    return [(trial.stage.name, trial.number) for trial, _ in sweep_here(study, out, worker, **options)[1]]
 
 
 def stopping_after(updates, worker):
@@ -51,7 +54,7 @@ def test_a_new_best_recipe_gets_new_repeats_and_the_old_ones_stay_stored(toy_ima
     study = toy_study(toy_images, trials=2, pruner="none", **SEARCH)
     ran(study, tmp_path, scripted(lambda job, epoch: 0.5))
     results, jobs = sweep_here(study | {"trials": 3}, tmp_path, scripted(lambda job, epoch: 0.9))
-    assert [(trial.stage, trial.number) for trial, _ in jobs] == [("search", 2), ("repeat", 0)]
+    assert [(trial.stage.name, trial.number) for trial, _ in jobs] == [("search", 2), ("repeat", 0)]
     assert results.trials.dropout[:3].nunique() == 3
     assert (len(results.trials), len(read_study(tmp_path).trials)) == (4, 5)
     assert ran(study, tmp_path) == []
@@ -239,3 +242,44 @@ def test_copies_across_given_parts_are_dropped_only_where_they_would_leak(tmp_pa
     )
     _, [(_, job)] = sweep_here(toy_study(tmp_path / "data", train), tmp_path / "out", by_dropout)
     assert len(job.train) + len(job.validation) + len(job.test) == used
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "DistBackendError: NCCL error",
+        "RuntimeError: [enforce fail at alloc_cpu.cpp:127] DefaultCPUAllocator: can't allocate memory",
+    ],
+)
+def test_a_failure_that_was_the_machines_is_tried_again(toy_images, tmp_path, error):
+    sweep_here(toy_study(toy_images), tmp_path, lambda job: [Update(outcome=Outcome("failed", error))])
+    assert ran(toy_study(toy_images), tmp_path) == [("repeat", 0)]
+
+
+def test_a_release_with_other_defaults_leaves_stored_arms_as_they_are(toy_images, tmp_path, monkeypatch):
+    study = toy_study(toy_images, compare={"l1": [0]})
+    ran(study, tmp_path / "old")
+    later = Defaults(recipe=Recipe(dropout=0.4), lr=dict.fromkeys(Defaults().lr, 0.5))
+    for name in ("recipe", "lr"):
+        monkeypatch.setattr(Defaults.model_fields[name], "default", getattr(later, name))
+    Defaults.model_rebuild(force=True)
+    try:
+        results, jobs = sweep_here(study | {"compare": {"l1": [0, 1]}}, tmp_path / "old", by_dropout)
+        fresh, _ = sweep_here(study, tmp_path / "new", by_dropout)
+    finally:
+        monkeypatch.undo()
+        Defaults.model_rebuild(force=True)
+    assert [job.recipe.l1 for _, job in jobs] == [1]
+    assert results.trials[["dropout", "lr"]].values.tolist() == [[0.2, 3e-3]] * 2
+    assert fresh.trials[["dropout", "lr"]].values.tolist() == [[0.4, 0.5]]
+
+
+def test_a_setting_that_was_added_since_leaves_stored_arms_as_they_are(toy_images, tmp_path):
+    ran(toy_study(toy_images), tmp_path)
+    with closing(sqlite3.connect(tmp_path / "ledger.db")) as db, db:
+        db.execute("UPDATE arms SET record = json_remove(record, '$.recipe.l2', '$.identity.l2')")
+        db.execute("UPDATE trials SET record = json_remove(record, '$.recipe.l2')")
+        db.execute("UPDATE study SET value = json_remove(value, '$.recipe.l2', '$.train.l2')")
+    assert ran(toy_study(toy_images), tmp_path) == []
+    assert ran(toy_study(toy_images, {"l2": 1}), tmp_path) == [("repeat", 0)]

@@ -2,7 +2,11 @@
 
 import math
 
-from tests.scripted import scripted
+import pytest
+
+from orchestrator.driver.plan import make_plan
+from orchestrator.search.optuna_search import Search
+from tests.scripted import by_dropout, scripted
 from tests.toys import sweep_here, toy_study
 
 
@@ -27,3 +31,27 @@ def test_one_poor_epoch_does_not_end_the_leader(toy_images, tmp_path):
     trials = sweep_here(study, tmp_path, scripted(score))[0].trials
     assert trials.dropout[0] != 0.4 and (trials.status == "pruned").any()
     assert trials.status[trials.dropout == 0.4].item() == "complete"
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "random", "grid"])
+@pytest.mark.parametrize(
+    ("search", "recipes"),
+    [
+        ({"dropout": [0.1, 0.2, 0.3]}, 3),
+        ({"dropout": {"low": 0.1, "high": 0.4, "step": 0.1}, "batch_size": {"low": 4, "high": 5}}, 8),
+        ({"lr": [None, 3e-3], "patience": [None, 1, 50]}, 2),
+        ({"dropout": {"low": 0, "high": 0.9, "step": 0.1}, "l1": [0, 1]}, 10),
+    ],
+)
+def test_no_recipe_is_tried_twice(toy_images, tmp_path, sampler, search, recipes):
+    study = toy_study(toy_images, search=search, sampler=sampler, repeats=0)
+    sweep_here(study | {"trials": 2}, tmp_path, by_dropout)
+    results, _ = sweep_here(study | {"trials": 10}, tmp_path, by_dropout)
+    assert len(results.trials.drop_duplicates(list(search))) == len(results.trials) == recipes
+    assert not results.summary.provisional[0]
+
+
+def test_a_running_recipe_is_not_asked_for_again(toy_images):
+    plan = make_plan(toy_study(toy_images, search={"dropout": [0.1, 0.2, 0.3]}))
+    search = Search(plan.study, *plan.arms[0], [])
+    assert sorted(search.ask(number)[0]["dropout"] for number in range(3)) == [0, 1, 2]

@@ -7,9 +7,10 @@ from ruamel.yaml import YAML
 
 from orchestrator.errors import UserError
 from orchestrator.study.arms import expand
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.json_schema import json_schema
 from orchestrator.study.reader import bundled, open_study, read_study
-from orchestrator.study.writer import as_mapping
+from orchestrator.study.writer import as_mapping, spelt_out
 
 EDITOR = jsonschema.Draft202012Validator(json_schema())
 
@@ -24,7 +25,7 @@ def test_the_shipped_schema_is_current():
 @pytest.mark.parametrize("name", bundled())
 def test_bundled_studies_fit_as_written_and_as_resolved(name):
     assert not list(EDITOR.iter_errors(YAML(typ="safe").load(bundled()[name])))
-    assert not list(EDITOR.iter_errors(as_mapping(read_study(open_study(name)), "80/20")))
+    assert not list(EDITOR.iter_errors(as_mapping(spelt_out(read_study(open_study(name)), Defaults()))))
 
 
 @pytest.mark.parametrize(

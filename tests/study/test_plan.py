@@ -42,15 +42,6 @@ def test_weights_that_leave_part_of_the_network_random_are_refused(toy_images, t
         make_plan(toy_study(toy_images, {"init": "transfer", "weights": str(tmp_path / "w.safetensors")}))
 
 
-def test_a_misspelt_model_in_an_override_is_refused_and_an_unused_one_is_not(toy_images):
-    def plan(model):
-        return make_plan(toy_study(toy_images, overrides=[{"when": {"model": model}, "skip": True}]))
-
-    assert len(plan("vgg16").arms) == 1
-    with pytest.raises(UserError, match="Did you mean 'test_resnet'"):
-        plan("test_resnt")
-
-
 def test_what_a_notebook_passes(toy_images):
     plan = make_plan(toy_study("demo"), data={"source": toy_images}, sets="repeats=7")
     assert (plan.images, plan.study.repeats) == (60, 7)
@@ -67,7 +58,7 @@ def test_more_than_the_machine_has_is_refused(toy_images, resource):
 def capacity(toy_images, machine, train=(), **keys):
     with mock.patch("orchestrator.driver.plan.this_machine", lambda: machine):
         plan = make_plan(toy_study(toy_images, train, **keys))
-    return plan.capacity, plan.networks
+    return plan.capacity, plan.specs
 
 
 def test_workers_fit_the_cores_and_the_cards(toy_images):
@@ -101,7 +92,7 @@ def test_a_mistake_exits_with_2_and_no_traceback(toy_images, tmp_path):
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(toy_images, tmp_path):
     study = toy_study(
-        toy_images, compare={"dropout": [0, 0.5]}, search={"lr": [0.1, 0.2]}, trials=3, repeats=2
+        toy_images, compare={"dropout": [0, 0.5]}, search={"lr": [0.1, 0.2, 0.3]}, trials=3, repeats=2
     )
     done = run(command(study, tmp_path, "--dry-run", "--data", "plantvillage"))
     assert done.returncode == 0

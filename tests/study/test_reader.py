@@ -6,10 +6,11 @@ from orchestrator.data.preprocess import BUILT_IN
 from orchestrator.errors import UserError
 from orchestrator.study import space
 from orchestrator.study.arms import expand
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.reader import bundled, open_study, read_study
 from orchestrator.study.recipe import PREPROCESSORS, Recipe
 from orchestrator.study.schema import Study
-from orchestrator.study.writer import as_mapping, as_yaml
+from orchestrator.study.writer import as_mapping, as_yaml, spelt_out
 
 
 def load(source, *sets, data=None):
@@ -156,7 +157,7 @@ def test_paths_start_at_the_file_or_at_the_working_folder(tmp_path, monkeypatch)
 @pytest.mark.parametrize("name", bundled())
 def test_every_bundled_study_reads_back_from_its_resolved_form(name, tmp_path):
     study, arms = load(name, "time_limit=90m")
-    (tmp_path / "study.yaml").write_text(as_yaml(as_mapping(study, "80/20")))
+    (tmp_path / "study.yaml").write_text(as_yaml(as_mapping(spelt_out(study, Defaults()))))
     again, same_arms = load(tmp_path / "study.yaml")
     assert again.time_limit == 5400
     assert [(a.name, a.recipe, a.search, a.trials) for a in same_arms] == [

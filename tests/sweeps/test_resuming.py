@@ -93,4 +93,4 @@ def test_nothing_stale_is_used_after_an_image_is_added_changed_or_removed(tmp_pa
         assert "afresh, because of a change in the images" in run(arguments).stdout
         assert len(pd.read_csv(out / "images.csv")) == len(list(images.rglob("*.png")))
     assert pd.read_csv(out / "trials.csv").trial.tolist() == [4]
-    assert len({trial.epochs[-1].val_loss for trial in read_study(out).trials}) == 4
+    assert len({trial.epochs[-1].validation["loss"] for trial in read_study(out).trials}) == 4

@@ -72,7 +72,7 @@ def test_one_decodes_for_both_and_a_third_on_a_taken_folder_is_refused(pair):
 def test_a_last_batch_of_one_and_a_batch_larger_than_the_data(pair):
     assert (pd.read_csv(pair.frozen / "images.csv")["split 80/20"] == "train").sum() % 19 == 1
     trials = read_study(pair.frozen).trials
-    assert {t.recipe["batch_size"]: t.status for t in trials} == {19: "complete", 500: "complete"}
+    assert {t.recipe.batch_size: t.status for t in trials} == {19: "complete", 500: "complete"}
 
 
 def test_a_frozen_backbone_is_saved_as_it_came(pair, toy_weights):
@@ -86,8 +86,8 @@ def test_a_frozen_backbone_is_saved_as_it_came(pair, toy_weights):
 
 def test_a_batch_too_large_for_memory_trains_in_pieces_and_says_so(pair):
     (trial,) = read_study(pair.pieces).trials
-    assert trial.status == "complete" and trial.recipe["micro_batch"] < 10
-    assert f"train in pieces of at most {trial.recipe['micro_batch']} images" in pair.said
+    assert trial.status == "complete" and trial.recipe.micro_batch < 10
+    assert f"train in pieces of at most {trial.recipe.micro_batch} images" in pair.said
 
 
 def test_cached_weights_are_used_without_asking_any_server(pair):

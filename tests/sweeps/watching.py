@@ -16,7 +16,8 @@ import pytest
 
 from orchestrator.errors import UserError
 from orchestrator.ledger.store import read_study
-from orchestrator.tracking.tracker import CURVES, MlflowClient, tracking_uri
+from orchestrator.report.rows import epoch_scores
+from orchestrator.tracking.tracker import MlflowClient, tracking_uri
 from tests.toys import run
 
 OFTEN = {"ORCHESTRATE_CHECKPOINT_SECONDS": "0"}
@@ -53,9 +54,12 @@ def assert_mlflow_matches_the_table(out):
         )
         assert float(logged.data.params["lr"]) == pytest.approx(row.lr)
         assert len(epochs[row.name]) == row.epochs_run
-        for curve in CURVES:
+        stored = [
+            epoch_scores(epoch) | {"lr": epoch.lr, "seconds": epoch.seconds} for epoch in epochs[row.name]
+        ]
+        for curve in stored[0] if stored else ():
             points = sorted((p.step, p.value) for p in client.get_metric_history(logged.info.run_id, curve))
-            assert points == [(epoch.epoch, getattr(epoch, curve)) for epoch in epochs[row.name]]
+            assert points == [(number, each[curve]) for number, each in enumerate(stored, 1)]
         if row.status == "complete" and row.stage == "repeat":
             assert logged.data.metrics["test_accuracy"] == pytest.approx(row.test_accuracy, abs=1e-4)
     assert sorted(parents.values()) == sorted(set(table.arm))

@@ -1,0 +1,117 @@
+"""A run's images and their splits, carried over from the folder's earlier runs."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from orchestrator.data.catalogue import Catalogue
+from orchestrator.data.splits import NEW, TEST, Split, SplitKey, coverage_notes, draw_splits
+from orchestrator.hashing import key_of
+from orchestrator.ledger.records import DataRecord, ImageRecords
+from orchestrator.ledger.store import Ledger
+from orchestrator.terminal import counted, some
+
+
+@dataclass(frozen=True)
+class Dataset:
+    catalogue: Catalogue
+    splits: dict[SplitKey, Split]
+    fingerprint: str
+    """Changes with the images, and whenever one of them changes its part."""
+    notes: list[str]
+    """On the splits."""
+
+    @property
+    def record(self) -> DataRecord:
+        images = self.catalogue
+        return DataRecord(
+            name=images.name,
+            synthetic=images.synthetic,
+            credit=images.credit,
+            classes=list(images.classes),
+            images=len(images),
+            known_leaf_share=images.known_leaf_share,
+            notes=images.notes + self.notes,
+            fingerprint=self.fingerprint,
+            grouping=images.grouping,
+        )
+
+    @property
+    def images(self) -> ImageRecords:
+        images = self.catalogue
+        return ImageRecords(
+            classes=list(images.classes),
+            paths=images.paths,
+            files=images.files,
+            labels=images.labels.tolist(),
+            groups=images.groups.tolist(),
+            excluded=[[item.path, item.label, item.reason] for item in images.excluded],
+            digests=images.digests,
+            content=images.fingerprint,
+        )
+
+
+def split_dataset(images: Catalogue, keys: list[SplitKey], seed: int, ledger: Ledger) -> Dataset:
+    """Every image that the ledger knows keeps its part, and new ones are placed so that the shares stay right."""
+    history = ledger.splits(seed)
+    records = {name: ledger.images(name) for name in history}
+    latest = next(reversed(history), None)
+    if latest and records[latest].content == images.fingerprint:
+        # Groups that were found by their looks may differ between releases. The recorded ones are what was split.
+        if records[latest].groups != images.groups.tolist():
+            how = described.data.grouping if (described := ledger.description()) else ""
+            images = replace(images, groups=np.array(records[latest].groups), grouping=how)
+        stored, recorded = history[latest], history[latest]
+    else:
+        stored, recorded = {}, {}
+    if missing := [key for key in keys if key not in stored]:
+        recorded = _carried_over(images, history, records) | stored
+        stored = stored | draw_splits(images, missing, seed, recorded)
+    splits = {key: stored[key] for key in keys}
+    # Earlier images that have come back, each to its old part, bring back the arms that were trained on them.
+    returned = [
+        name
+        for name, before in history.items()
+        if records[name].content == images.fingerprint
+        and all(
+            np.array_equal(split.parts, before[key].parts) for key, split in splits.items() if key in before
+        )
+        and (name == latest or not before.keys().isdisjoint(splits))
+    ]
+    fresh = key_of(images.fingerprint, list(history)) if history else images.fingerprint
+    first = {key: split for key, split in splits.items() if not key.draw}
+    notes = [*coverage_notes(images, first.values()), *_moves(images, first, recorded)]
+    return Dataset(images, splits, returned[-1] if returned else fresh, notes)
+
+
+def _carried_over(
+    images: Catalogue, history: dict[str, dict[SplitKey, Split]], records: dict[str, ImageRecords]
+) -> dict[SplitKey, Split]:
+    """The part that each of these images last had in each split."""
+    carried: dict[SplitKey, Split] = {}
+    for name, splits in history.items():
+        rows = _earlier_rows(images, records[name])
+        for key, split in splits.items():
+            before = carried[key].parts if key in carried else NEW
+            carried[key] = Split(np.where(rows == NEW, before, split.parts[rows]))
+    return carried
+
+
+def _earlier_rows(images: Catalogue, earlier: ImageRecords) -> np.ndarray:
+    """Each image's row in an earlier record: by its bytes, or else by its path, as after it was edited."""
+    by_digest, present = {digest: row for row, digest in enumerate(earlier.digests)}, set(images.digests)
+    by_path = {path: row for row, path in enumerate(earlier.paths) if earlier.digests[row] not in present}
+    found = zip(images.digests, images.paths, strict=True)
+    return np.array([by_digest.get(digest, by_path.get(path, NEW)) for digest, path in found])
+
+
+def _moves(images: Catalogue, splits: dict[SplitKey, Split], recorded: dict[SplitKey, Split]) -> list[str]:
+    notes = []
+    for key in filter(recorded.__contains__, splits):
+        left = (recorded[key].parts == TEST) & (splits[key].parts != TEST)
+        if key.cohort.shares and (paths := [images.paths[row] for row in np.flatnonzero(left)]):
+            notes.append(
+                f"{counted(len(paths), 'image')} left the test set of {key.cohort.label}, now that they are in a "
+                f"group with images that were trained on: {some(paths, 10)}."
+            )
+    return notes
