@@ -45,5 +45,11 @@ def some(names: Sequence[str], limit: int = 3) -> str:
     return ", ".join(names[:limit]) + rest
 
 
+def listed(items: Iterable[str], word: str = "and") -> str:
+    """`a, b and c`."""
+    *others, last = [*items] or [""]
+    return f"{', '.join(others)} {word} {last}" if others else last
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")

@@ -36,7 +36,12 @@ def write_images(folder, classes=("blight", "healthy", "rust"), per_class=20):
 
 
 def toy_study(data, train=(), **keys):
-    study = {"name": "toy", "data": data if isinstance(data, dict) else str(data), "repeats": 1} | keys
+    study = {
+        "name": "toy",
+        "data": data if isinstance(data, dict) else str(data),
+        "repeats": 1,
+        "final_fit": False,
+    } | keys
     varied = keys.get("compare", {}) | keys.get("search", {})
     return study | {"train": {key: value for key, value in (TINY | dict(train)).items() if key not in varied}}
 

@@ -1,7 +1,10 @@
 """The plan, as it is printed before a sweep and by `--dry-run`."""
 
+from collections import Counter
+
 from orchestrator.driver.plan import Plan
 from orchestrator.driver.smoke import IMAGES_PER_CLASS
+from orchestrator.ledger.stages import STAGES, Stage
 from orchestrator.study.recipe import Augmentation
 from orchestrator.terminal import on_stdout, say
 from orchestrator.training.model_spec import ModelSpec
@@ -13,8 +16,11 @@ PREDICTION_BYTES = 140
 @on_stdout()
 def print_plan(plan: Plan, every_arm: bool = False) -> None:
     study, arms = plan.study, [arm for arm, _ in plan.arms]
-    searches, repeats = sum(arm.trials for arm in arms), study.repeats * len(arms)
-    epochs = sum((arm.trials + study.repeats) * max(arm.extremes("epochs")) for arm in arms)
+    trials, epochs = Counter[Stage](), 0
+    for stage in STAGES.values():
+        for arm in arms[:1] if stage.winner_only else arms:
+            trials[stage] += (count := stage.count(arm, study))
+            epochs += count * max(arm.extremes("epochs"))
     images = min(plan.images, IMAGES_PER_CLASS * plan.classes) if plan.smoke else plan.images
     source = "demo (synthetic leaves)" if study.data.source == "demo" else study.data.source
     say(f"Study    {study.name}", style="bold")
@@ -23,9 +29,8 @@ def print_plan(plan: Plan, every_arm: bool = False) -> None:
     listed = arms if every_arm or len(arms) <= MOST_ARMS_LISTED else []
     for arm in listed:
         say(f"           {arm.name}" + (f" (searching {', '.join(arm.search)})" if arm.search else ""))
-    say(
-        f"Trials   {searches + repeats:,} ({searches:,} search, {repeats:,} repeat), at most {epochs:,} epochs"
-    )
+    kinds = ", ".join(f"{count:,} {stage.name}" for stage, count in trials.items() if count)
+    say(f"Trials   {trials.total():,} ({kinds}), at most {epochs:,} epochs")
     where = f", on the cluster at {plan.address}; nodes that join get work too" if plan.address else ""
     say(f"Workers  {plan.capacity}{where}")
     cache, output = _size(_cache_bytes(plan, images)), _size(_output_bytes(plan, images))

@@ -21,7 +21,7 @@ _DEFAULTS_1 = {
         "weight_decay": 0.01, "dropout": 0.2, "l1": 0.0, "l2": 0.0, "label_smoothing": 0.1, "average": True,
         "precision": "mixed", "patience": None, "class_weights": "none",
     },
-    "keys": {"repeats": 3, "metric": "accuracy", "sampler": "tpe", "pruner": "halving", "seed": 0},
+    "keys": {"repeats": 3, "final_fit": False, "metric": "accuracy", "sampler": "tpe", "pruner": "halving", "seed": 0},
     "lr": {"transfer": 1e-3, "scratch": 3e-3, "no batch norm": 1e-4, "head": 1e-2, "wide head": 1e-4},
     "head_lr_scale": 10.0,
     "weight_decay": {"adamw": 0.01, "sgd": 0.01, "adam": 0.01},

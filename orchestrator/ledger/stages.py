@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from orchestrator.study.arms import Arm
 from orchestrator.study.schema import Study
 
 if TYPE_CHECKING:
@@ -15,13 +16,13 @@ class Stage:
     name: str
     """It is stored, and with a trial's number it gives the trial's seed, so it never changes."""
     noun: str
-    count: Callable[[ArmRecord, Study], int]
+    count: Callable[[Arm | ArmRecord, Study], int]
     """How many such trials an arm gets."""
     explores: bool = False
     """Each trial tries a recipe of its own, and only the best one's model is kept. In the other stages all train
     the recipe that was chosen, and the first one's model is kept."""
     trains_on: tuple[str, ...] = ("train",)
-    """Parts of the split. A trial is validated unless it trains on the validation images."""
+    """Parts of the split."""
     own_draw: bool = False
     """Each trial has validation images of its own, where the split names none."""
     pruned: bool = False
@@ -30,6 +31,10 @@ class Stage:
     """It waits until all arms have finished, and has no say in the ranking."""
     folder: str = "model"
     """Where the output folder offers the winner's model of this stage, unless a later stage has one for it."""
+
+    @property
+    def validated(self) -> bool:
+        return "validation" not in self.trains_on
 
     def draw(self, number: int) -> int:
         """Which validation images the trial of this number gets."""
@@ -41,4 +46,20 @@ class Stage:
 
 SEARCH = Stage("search", "search trial", lambda arm, _: arm.trials, explores=True, pruned=True)
 REPEAT = Stage("repeat", "repeat", lambda _, study: study.repeats, own_draw=True, tested=True)
-STAGES = {stage.name: stage for stage in (SEARCH, REPEAT)}
+FINAL = Stage(
+    "final",
+    "final fit",
+    lambda _, study: int(bool(study.repeats and study.final_fit)),
+    trains_on=("train", "validation"),
+    tested=True,
+    winner_only=True,
+)
+ALL_IMAGES = Stage(
+    "all images",
+    "further fit",
+    lambda _, study: int(bool(study.repeats) and study.final_fit == "all"),
+    trains_on=("train", "validation", "test"),
+    winner_only=True,
+    folder="model-untested",
+)
+STAGES = {stage.name: stage for stage in (SEARCH, REPEAT, FINAL, ALL_IMAGES)}

@@ -9,7 +9,7 @@ from orchestrator.metrics import METRICS
 from orchestrator.report.effort import pruning_sentence
 from orchestrator.report.evidence import Evidence
 from orchestrator.study.recipe import AUGMENTATIONS, shown
-from orchestrator.terminal import counted
+from orchestrator.terminal import counted, listed
 
 SAMPLERS = {"tpe": "tree-structured Parzen estimator", "random": "random sampler", "grid": "grid sampler"}
 PRUNERS = {"halving": "successive halving", "median": "the median rule", "hyperband": "Hyperband"}
@@ -67,7 +67,7 @@ def _training(evidence: Evidence, trials: list[Trial]) -> Iterator[str]:
     def used(setting: str) -> str:
         return _either(trial.recipe.plain(setting) for trial in trials)
 
-    compared = _listed(dict.fromkeys(name for arm in evidence.study.arms for name in arm.compared))
+    compared = listed(dict.fromkeys(name for arm in evidence.study.arms for name in arm.compared))
     ran = len({trial.arm for trial in trials})
     if ran > 1:
         yield f"We compared {ran:,} arms, which differ in {compared}."
@@ -89,7 +89,7 @@ def _training(evidence: Evidence, trials: list[Trial]) -> Iterator[str]:
         f"batch size {used('batch_size')}",
         f"learning rate {used('lr')}",
     ]
-    yield f"Training ran for up to {used('epochs')} epochs with {used('optimizer')}, {_listed(basics + extras)}."
+    yield f"Training ran for up to {used('epochs')} epochs with {used('optimizer')}, {listed(basics + extras)}."
     for name, text in SWITCHES.items():
         if count := len({trial.arm for trial in trials if trial.recipe.plain(name)}):
             yield f"{text.capitalize()}." if count == ran else f"In {counted(count, 'arm')}, {text}."
@@ -108,7 +108,7 @@ def _search(evidence: Evidence) -> Iterator[str]:
     counts = _either(sum(trial.status != "running" for trial in arm.searches) for arm in arms)
     pruner = f", pruned by {PRUNERS[settings.pruner]}" if settings.pruner in PRUNERS else ""
     yield (
-        f"Optuna's {SAMPLERS[settings.sampler]} searched {_listed(spaces)} for the best validation "
+        f"Optuna's {SAMPLERS[settings.sampler]} searched {listed(spaces)} for the best validation "
         f"{METRICS[evidence.study.metric].label} (trials per arm: {counts}{pruner})."
     )
     yield pruning_sentence(evidence) if pruner else ""
@@ -145,9 +145,9 @@ def _machine(evidence: Evidence) -> str:
     cards = [f"{count} × {name}" for name, count in Counter(machine["gpus"]).items()]
     versions = machine["libraries"]
     libraries = [f"{name} {versions[name]}" for name in ("orchestrate", "torch", "timm", "optuna", "ray")]
-    hardware = _listed([counted(machine["cpus"], "CPU core"), *cards])
+    hardware = listed([counted(machine["cpus"], "CPU core"), *cards])
     return (
-        f"The study (seed {evidence.study.settings.seed}) last ran on {hardware}, with {_listed(libraries)}."
+        f"The study (seed {evidence.study.settings.seed}) last ran on {hardware}, with {listed(libraries)}."
     )
 
 
@@ -165,7 +165,7 @@ def _augmentation(value: Any) -> str:
 
 def _range(dimension: Any) -> str:
     if isinstance(dimension, list):
-        return _listed(map(shown, dimension), "or")
+        return listed(map(shown, dimension), "or")
     return f"{shown(dimension['low'])} to {shown(dimension['high'])}" + ", log scale" * dimension.get(
         "log", False
     )
@@ -176,10 +176,5 @@ def _either(values: Iterable[Any]) -> str:
     distinct = {shown(value): value for value in values}
     if all(isinstance(value, int | float) for value in distinct.values()):
         names = sorted(distinct, key=distinct.__getitem__)
-        return f"{names[0]} to {names[-1]}" if len(names) > 2 else _listed(names, "or")
-    return _listed(distinct, "or")
-
-
-def _listed(items: Iterable[str], word: str = "and") -> str:
-    *others, last = [*items] or [""]
-    return f"{', '.join(others)} {word} {last}" if others else last
+        return f"{names[0]} to {names[-1]}" if len(names) > 2 else listed(names, "or")
+    return listed(distinct, "or")

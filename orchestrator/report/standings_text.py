@@ -1,5 +1,7 @@
 """The ranking as a terminal shows it."""
 
+from collections.abc import Iterator
+
 from rich import box
 from rich.segment import Segments
 from rich.table import Table
@@ -9,7 +11,7 @@ from orchestrator.ledger.standings import Standing, in_order, ranking, winner
 from orchestrator.metrics import METRICS, score_text
 from orchestrator.report.rows import arm_figures
 from orchestrator.study.recipe import shown
-from orchestrator.terminal import console, printable, say
+from orchestrator.terminal import console, listed, printable, say
 
 
 def show_ranking(study: StudyRecord) -> None:
@@ -26,6 +28,22 @@ def show_ranking(study: StudyRecord) -> None:
         )
     if best := winner(cohorts):
         say(f"{'Winner' if not unfinished else 'Leading'}: {best.arm.name}", style="bold")
+        for line in model_lines(best):
+            say(line)
+
+
+def model_lines(best: Standing) -> Iterator[str]:
+    """What each of the winner's model folders holds, with that very model's test score."""
+    for folder in dict.fromkeys(stage.folder for stage in best.stages):
+        if trial := best.model_for(folder):
+            images = listed(trial.stage.trains_on)
+            score = (
+                f"Its own test accuracy is {trial.test['accuracy']:.2%}" if trial.test else "It is untested"
+            )
+            yield f"{folder}/ is trial {trial.id}, a {trial.stage.noun} on the {images} images. {score}."
+    for trial in best.trials:
+        if trial.stage.winner_only and trial.error:
+            yield f"The {trial.stage.noun} failed: {trial.error}"
 
 
 def _table(arms: list[Standing], metric: str) -> Table:

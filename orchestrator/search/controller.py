@@ -6,12 +6,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from statistics import geometric_mean
 
 from orchestrator.errors import UserError
 from orchestrator.files import without_home
 from orchestrator.ledger.checkpoints import Checkpoints
-from orchestrator.ledger.models import ModelCard, model_folder, remove_model, write_model
+from orchestrator.ledger.models import ModelCard, model_folder, read_card, remove_model, write_model
 from orchestrator.ledger.records import Trial
+from orchestrator.ledger.standings import Standing
 from orchestrator.ledger.store import Ledger
 from orchestrator.metrics import SelectionKey, scores
 from orchestrator.search.jobs import PreparedInputs
@@ -61,6 +63,7 @@ class TrialController:
             state.registered,
             trial,
             metric=self.study.metric,
+            temperature=1.0 if trial.stage.validated else self._repeats_temperature(state.standing),
             checkpoint=checkpoint,
             checkpoint_seconds=self.checkpoint_seconds,
             send_model_above=self._model_bar(state, trial),
@@ -173,6 +176,12 @@ class TrialController:
         if held and arm.leader and arm.leader.status == "complete" and arm.leader.stage is trial.stage:
             return arm.leader.best.selection_key(self.study.metric)
         return ANY_SCORE
+
+    def _repeats_temperature(self, arm: Standing) -> float:
+        """What calibrated the recipe's repeats. Format 1 recorded that only in the model that it kept."""
+        if fitted := [trial.temperature for trial in arm.complete if trial.temperature]:
+            return geometric_mean(fitted)
+        return read_card(model_folder(self.ledger.folder, arm.models[-1])).temperature
 
     def _mark_best(self, trial: Trial) -> None:
         best = max(trial.epochs, key=lambda epoch: epoch.selection_key(self.study.metric), default=None)

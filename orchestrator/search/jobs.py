@@ -70,7 +70,7 @@ class PreparedInputs:
             labels=self.labels,
             pixels=self.pixels[recipe.image_size, recipe.preprocess],
             train=split.rows(*stage.trains_on),
-            validation=split.rows(*{"validation"}.difference(stage.trains_on)),
+            validation=split.validation if stage.validated else split.rows(),
             test=split.test if stage.tested else None,
             weights=self.weights.get(spec.weights_key),
             weights_key=spec.weights_key,

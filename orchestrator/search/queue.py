@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median_high
 
 from orchestrator.hashing import seed_of
 from orchestrator.ledger.records import Trial
@@ -149,6 +149,11 @@ class TrialQueue:
             state.search.ask(number) if stage.explores else (arm.chosen.point if arm.chosen else {}, "")
         )
         seed, recipe = seed_of(stage.name, self.study.seed, number), state.registered.recipe_at(point)
+        if not stage.validated and (recipe.patience or recipe.schedule != "cosine"):
+            # Nothing will pick its best epoch, and only a cosine that runs to its end settles by itself.
+            recipe = recipe.replace(
+                epochs=median_high(trial.best.epoch for trial in arm.complete), patience=None
+            )
         state.trials.append(
             trial := Trial(arm.arm.id, stage, number, seed, point, recipe, time.time(), sampler)
         )

@@ -11,7 +11,7 @@ from pydantic import Field
 from orchestrator.study.recipe import Recipe, ResolvedRecipe, Settings
 from orchestrator.study.schema import Study
 
-PINNED_KEYS = ("repeats", "metric", "sampler", "pruner", "seed")
+PINNED_KEYS = ("repeats", "final_fit", "metric", "sampler", "pruner", "seed")
 
 
 class Defaults(Settings):

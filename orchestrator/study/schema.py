@@ -61,6 +61,7 @@ class Study(Settings):
     overrides: list[Override] = Field(default_factory=list)
     trials: Count | None = None
     repeats: Annotated[Whole, Field(ge=0, le=1000)] = 3
+    final_fit: Annotated[Literal[True, False, "all"], Word] = True
     metric: Annotated[Literal[SELECTING], Word] = "accuracy"  # type: ignore[valid-type]
     sampler: Annotated[Literal["tpe", "random", "grid"], Word] = "tpe"
     pruner: Annotated[Literal["halving", "median", "hyperband", "none"], Word] = "halving"

@@ -50,7 +50,14 @@ class MadeUp:
         data = DataRecord(
             "made-up leaves", True, "Drawn by a test.", images.classes, self.images, 1.0, [], "f"
         )
-        settings = {"sampler": "tpe", "pruner": "halving", "seed": 0, "data": "photos", "train": self.train}
+        settings = {
+            "sampler": "tpe",
+            "pruner": "halving",
+            "seed": 0,
+            "final_fit": False,
+            "data": "photos",
+            "train": self.train,
+        }
         settings |= {name: getattr(self, name) for name in ("name", "metric", "repeats", "compare")}
         with open_ledger(folder, create=True) as ledger:
             known = ledger.arms()
