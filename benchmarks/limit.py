@@ -7,6 +7,7 @@ start-up, decoding, augmentation or weight averaging, and the work is taken to d
 """
 
 import argparse
+import copy
 import json
 import multiprocessing
 import os
@@ -61,14 +62,14 @@ def rates(job: Job, everyone_warm: Barrier) -> tuple[float, float]:
     keep_freed_pages()
     torch.set_num_threads(1)
     _, trainer = start(job, torch.device("cpu"))
-    load, ready = trainer.inputs.batch, {}
+    load, ready = copy.copy(trainer.inputs).batch, {}
 
-    def in_memory(rows: np.ndarray, random: object = None) -> torch.Tensor:
+    def in_memory(rows: np.ndarray, random: object = None) -> list[torch.Tensor]:
         if len(rows) not in ready:
-            ready[len(rows)] = load(rows)
+            ready[len(rows)] = [load(rows)]
         return ready[len(rows)]
 
-    trainer.inputs.batch = in_memory
+    trainer.inputs.fetch, trainer.inputs.prepare = in_memory, lambda images: images
     events = trainer.run()
     next(event for event in events if isinstance(event, Epoch))
     everyone_warm.wait(timeout=600)

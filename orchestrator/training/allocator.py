@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def keep_freed_pages() -> None:
-    """Holds for the rest of the process, so call it only in processes that are ours."""
+    """Has glibc keep freed memory. That lasts as long as the process, so call it only in processes that are ours."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

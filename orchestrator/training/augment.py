@@ -16,19 +16,35 @@ def as_input(pixels: Tensor) -> Tensor:
 
 
 def draw(random: np.random.Generator, images: int) -> np.ndarray:
-    """A row for each image, so that a batch comes out the same however it is dealt into ranks and pieces."""
+    """A row of uniform numbers for each image, so that neither ranks nor micro-batches change what it gets."""
     return random.random((images, 10))
 
 
 def augment(images: Tensor, ranges: Augmentation, draws: np.ndarray) -> Tensor:
-    matrices = _matrices(draws, ranges)
-    if not np.array_equal(matrices, np.broadcast_to(np.eye(2, 3), matrices.shape)):
-        grid = functional.affine_grid(_beside(images, matrices), list(images.shape), align_corners=False)
+    return transform(images, ranges, torch.from_numpy(amounts(ranges, draws)).to(images.device))
+
+
+def amounts(ranges: Augmentation, draws: np.ndarray) -> np.ndarray:
+    """What the draws mean for each image: the six numbers of an affine map, then a factor on its brightness."""
+    low, high = ranges.brightness
+    columns = [_matrices(draws, ranges).reshape(-1, 6), low + (high - low) * draws[:, 9]]
+    return np.column_stack(columns).astype(np.float32, order="C")
+
+
+def transform(images: Tensor, ranges: Augmentation, amounts: Tensor) -> Tensor:
+    """Applies `amounts`. On a GPU no branch depends on their values, so a CUDA graph can hold this."""
+    matrices = amounts[:, :6].reshape(-1, 2, 3).contiguous()
+    if _moves(ranges) if images.is_cuda else (matrices != torch.eye(2, 3)).any():
+        grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
         images = functional.grid_sample(images, grid, padding_mode=_PADDING[ranges.fill], align_corners=False)
     if ranges.brightness != (1, 1):
-        low, high = ranges.brightness
-        images = (images * _beside(images, low + (high - low) * draws[:, 9]).view(-1, 1, 1, 1)).clamp_(0, 1)
+        images = (images * amounts[:, 6].view(-1, 1, 1, 1)).clamp_(0, 1)
     return images.contiguous(memory_format=torch.channels_last)
+
+
+def _moves(ranges: Augmentation) -> bool:
+    geometry = ranges.rotate, ranges.right_angles, ranges.zoom, ranges.shift, ranges.shear
+    return any(geometry) or ranges.flip != "none"
 
 
 def _matrices(draws: np.ndarray, ranges: Augmentation) -> np.ndarray:
@@ -44,7 +60,3 @@ def _matrices(draws: np.ndarray, ranges: Augmentation) -> np.ndarray:
         [x * sin, y * (slant * sin + cos), 2 * shift_y * ranges.shift],
     ]
     return np.moveaxis(np.array(rows), -1, 0)
-
-
-def _beside(images: Tensor, values: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(values, np.float32)).to(images.device, non_blocking=True)

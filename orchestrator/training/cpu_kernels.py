@@ -15,7 +15,7 @@ WIDEST = 3
 
 
 class CpuKernels(TorchFunctionMode):
-    """Forward passes under this take the shortcuts. The network itself is not changed."""
+    """Gives the forward passes under it the faster backward passes. The network itself is not changed."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -61,10 +61,15 @@ class _Depthwise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         arguments = (gradient, *ctx.saved_tensors, *ctx.geometry)
-        return _of_images(*arguments) if ctx.needs_input_grad[0] else None, _of_weight(*arguments), None, None
+        return (
+            _images_gradient(*arguments) if ctx.needs_input_grad[0] else None,
+            _weight_gradient(*arguments),
+            None,
+            None,
+        )
 
 
-def _of_images(gradient: Tensor, images: Tensor, weight: Tensor, stride: Any, padding: Any) -> Tensor:
+def _images_gradient(gradient: Tensor, images: Tensor, weight: Tensor, stride: Any, padding: Any) -> Tensor:
     if gradient.dtype is torch.float32 or stride == (1, 1):
         return _gradients(gradient, images, weight, stride, padding, wanted=0)
     # With a stride, bfloat16 has only a kernel that is twenty times slower. Zeros between the values need none.
@@ -74,8 +79,8 @@ def _of_images(gradient: Tensor, images: Tensor, weight: Tensor, stride: Any, pa
     return _gradients(spread, images, weight, (1, 1), padding, wanted=0)
 
 
-def _of_weight(gradient: Tensor, images: Tensor, weight: Tensor, stride: Any, padding: Any) -> Tensor:
-    """A wide kernel is taken in strips, each against the images shifted to match."""
+def _weight_gradient(gradient: Tensor, images: Tensor, weight: Tensor, stride: Any, padding: Any) -> Tensor:
+    """The weight's gradient. A wide kernel is taken in strips, each against the images shifted to match."""
     width, (above, beside) = weight.shape[3], padding
     # The fast kernel also needs maps that are larger than the weights, which spelt-out padding makes them.
     if width == WIDEST < min(images.shape[2:]):

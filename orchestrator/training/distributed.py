@@ -1,4 +1,4 @@
-"""The ranks of a data-parallel trial. A trial on one worker is a ranks of one."""
+"""The ranks of a data-parallel trial. A trial on one worker has a single rank."""
 
 import time
 from contextlib import AbstractContextManager, nullcontext
@@ -38,6 +38,13 @@ class DistributedContext:
             distributed.all_reduce(values)
         return values
 
+    def least(self, value: int) -> int:
+        """The smallest of the ranks' values."""
+        values = torch.tensor(value)
+        if self.size > 1:
+            distributed.all_reduce(values, distributed.ReduceOp.MIN)
+        return int(values)
+
     def parallel(self, network: nn.Module) -> nn.Module:
         if self.size == 1:
             return network
@@ -54,6 +61,6 @@ SINGLE_RANK = DistributedContext()
 
 
 def accumulating(network: nn.Module, more_to_come: bool) -> AbstractContextManager[object]:
-    """Gradients are exchanged only with the last piece of a batch."""
+    """Puts off the exchange of gradients until the last micro-batch of a batch."""
     held_back = more_to_come and isinstance(network, DistributedDataParallel)
     return network.no_sync() if held_back else nullcontext()  # type: ignore[operator]

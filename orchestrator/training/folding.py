@@ -14,7 +14,7 @@ NORMS = (nn.BatchNorm2d, BatchNormAct2d)
 
 
 def fold_batch_norms(network: nn.Module, size: int) -> nn.Module:
-    """In place, for a network in evaluation mode that takes images of `size` pixels."""
+    """Folds them in place, for a network in evaluation mode that takes images of `size` pixels."""
     names = {layer: name for name, layer in network.named_modules()}
     for conv, norm in _pairs(network, size):
         conv.weight, conv.bias = fuse_conv_bn_weights(
@@ -25,7 +25,7 @@ def fold_batch_norms(network: nn.Module, size: int) -> nn.Module:
 
 
 def _pairs(network: nn.Module, size: int) -> list[tuple[Any, Any]]:
-    """Those where nothing but the norm reads the convolution. Autograd's graph shows that for any network."""
+    """Each convolution that only a batch norm reads, with that norm. Autograd's graph shows them in any network."""
     makers: dict[Any, nn.Module] = {}
     inputs: dict[nn.Module, Any] = {}
     calls: Counter[nn.Module] = Counter()

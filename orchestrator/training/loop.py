@@ -1,35 +1,40 @@
 """The one training loop. It yields; the caller logs, saves and stops."""
 
 import copy
-from collections.abc import Generator, Iterator
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.optim.swa_utils import update_bn
 
 from orchestrator.hashing import seed_of
 from orchestrator.metrics import SELECTING, Predictions, scores
-from orchestrator.training import precision
+from orchestrator.training import checkpoint, precision
 from orchestrator.training.augment import draw
-from orchestrator.training.averaging import Average
-from orchestrator.training.checkpoint import CHECKPOINT_VERSION, upgraded
-from orchestrator.training.cpu_kernels import CpuKernels
 from orchestrator.training.distributed import SINGLE_RANK, DistributedContext, accumulating
 from orchestrator.training.folding import fold_batch_norms
-from orchestrator.training.inputs import Images, Inputs, chunks, upload
+from orchestrator.training.graphs import GraphedStep
+from orchestrator.training.inputs import Inputs, chunks, evict_pixels, upload
 from orchestrator.training.job import Epoch, Job
-from orchestrator.training.optimizers import Schedule, optimizer_for
+from orchestrator.training.optimizers import Average, Schedule, parameter_groups
+from orchestrator.training.step import Step, generator_of
 
 # Far above anything that a learning network reaches. Normalisation can keep a wrecked one finite.
 DIVERGED = 1e3
 # Folding the batch norms costs about as much as it saves on this many pixels.
 WORTH_FOLDING = 32 * 224**2
 # A CPU scores batches of about this many pixels: more would leave its cache, and fewer would add calls.
-SCORED_AT_ONCE = 8 * 224**2
+CPU_SCORING_PIXELS = 8 * 224**2
+# Without gradients a GPU has room for this many micro-batches at once, and needs them to be kept busy.
+GPU_SCORING_FACTOR = 8
+# The average's batch-norm statistics come from a tenth of the training images, within these bounds.
+FEWEST_STATISTICS_IMAGES, MOST_STATISTICS_IMAGES = 64, 512
 
 
 class Diverged(Exception):
@@ -47,25 +52,19 @@ class Trainer:
         ranks: DistributedContext = SINGLE_RANK,
     ) -> None:
         """`network` maps `inputs` to logits. It ends in `head`, or is `head`."""
-        self.job, self.recipe, self.inputs, self.device = job, job.recipe, inputs, device
+        self.job, self.recipe, self.inputs, self.device, self.ranks = job, job.recipe, inputs, device, ranks
         self.network, self.head = network.to(device), head
-        self.ranks, self.parallel = ranks, ranks.parallel(self.network)
-        self.piece = job.recipe.micro_batch
-        self.batches = len(chunks(job.train, job.recipe.batch_size))
-        self.optimizer = optimizer_for(job.recipe, network, head)
-        self.schedule = Schedule(job.recipe, self.optimizer, self.batches * job.recipe.epochs)
-        # A head on stored features is too small to gain from half precision or shortcuts.
-        on_images = isinstance(inputs, Images)
-        self.half = precision.half_type(device, job.recipe.precision) if on_images else None
-        if ranks.summed(torch.tensor(int(self.half is torch.float16))):
-            self.half = torch.float16  # Ranks on unlike cards must all scale their gradients, or none.
-        self.images_on_cpu = on_images and device.type == "cpu"
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.half is torch.float16)
+        self.step = Step(job, network, head, inputs, device, ranks)
+        self.batch_sizes = Counter(map(len, chunks(job.train, job.recipe.batch_size)))
+        self.schedule = Schedule(
+            job.recipe, self.step.optimizer, self.batch_sizes.total() * job.recipe.epochs
+        )
         self.average = Average(network) if job.recipe.average else None
-        self.class_weights = _class_weights(job).to(device)
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] = {}
         self.best_logits = torch.empty(0)
+        self.lowered_micro_batch: int | None = None
+        self._use_micro_batch(job.recipe.micro_batch)
 
     @property
     def best(self) -> Epoch:
@@ -78,10 +77,13 @@ class Trainer:
 
     def run(self) -> Iterator[int | Epoch]:
         """Yields the number of images after each batch, and a record after each epoch."""
+        if self.ranks.size > 1:
+            self._agree_on_micro_batch()
         while not self.finished:
             # Each epoch is seeded afresh, so a checkpoint needs no generator's state.
             seed = seed_of(self.job.seed, len(self.history))
-            torch.manual_seed(seed + self.ranks.rank)
+            # `torch.manual_seed` would format a traceback for each absent device: slower than a small epoch.
+            generator_of(self.device).manual_seed(seed + self.ranks.rank)
             started, random = self.ranks.now(), np.random.default_rng(seed)
             trained = yield from self._train(random)
             yield self._validate(trained, random, started)
@@ -91,110 +93,162 @@ class Trainer:
         totals = torch.zeros(2, device=self.device)
         losses = [epoch.validation.get("loss", epoch.train_loss) for epoch in self.history]
         batches = chunks(random.permutation(self.job.train), self.recipe.batch_size)
-        for step, batch in enumerate(batches, start=len(self.history) * self.batches):
-            factor = self.schedule.apply(step, losses)
-            totals += self._accumulate(batch, draw(random, len(batch)))
-            self._step(step)
-            yield len(batch)
+        for number, rows in enumerate(batches, start=len(self.history) * len(batches)):
+            factor = self.schedule.apply(number, losses)
+            step = partial(self._take_step, rows, draw(random, len(rows)))
+            # A rank cannot take back the gradients that it has begun to exchange.
+            totals += step() if self.ranks.size > 1 else _retried(step, self._make_room_to_train)
+            if self.average:
+                self.average.update(number)
+            yield len(rows)
         loss, accuracy = (self.ranks.summed(totals) / len(self.job.train)).tolist()
         return {"train_loss": loss, "train_accuracy": accuracy, "lr": factor * self.recipe.lr}
 
-    def _accumulate(self, batch: np.ndarray, draws: np.ndarray) -> Tensor:
-        """The gradients of the whole batch. Returns this rank's part of the summed loss and of the hits."""
-        share, weight = self.ranks.batch_share(len(batch))
-        pieces = chunks(np.arange(len(batch))[share], self.piece)
-        # DDP averages over the ranks what ought to be added up.
-        scale, totals = weight * self.ranks.size / len(batch), []
-        for piece in pieces:
-            with accumulating(self.parallel, more_to_come=piece is not pieces[-1]):
-                totals.append(self._backward(batch[piece], draws[piece], scale))
-        return weight * sum(totals[1:], totals[0])
+    def _take_step(self, rows: np.ndarray, draws: np.ndarray) -> Tensor:
+        return self.graphed(len(rows), *self._fetch(rows, draws))
 
-    def _backward(self, rows: np.ndarray, draws: np.ndarray, scale: float) -> Tensor:
-        inputs, labels = self.inputs.batch(rows, draws), upload(self.job.labels[rows], self.device)
-        with precision.mixed(self.device, self.half), CpuKernels() if self.images_on_cpu else nullcontext():
-            logits = self.parallel(inputs).float()
-        each = functional.cross_entropy(
-            logits, labels, reduction="none", label_smoothing=self.recipe.label_smoothing
-        )
-        loss = (each * self.class_weights[labels]).sum()
-        self.scaler.scale(loss * scale).backward()
-        return torch.stack([loss.detach(), (logits.argmax(1) == labels).sum()])
-
-    def _step(self, step: int) -> None:
-        if self.recipe.l1 or self.recipe.l2:
-            kernels = [weight for weight in self.head.parameters() if weight.ndim > 1]
-            penalties = [self.recipe.l1 * w.abs().sum() + self.recipe.l2 * w.square().sum() for w in kernels]
-            self.scaler.scale(torch.stack(penalties).sum()).backward()
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        if self.average:
-            self.average.update(step)
+    def _fetch(self, rows: np.ndarray, draws: np.ndarray) -> list[Tensor]:
+        """The labels and inputs of this rank's share of a batch."""
+        share, _ = self.ranks.batch_share(len(rows))
+        labels = upload(self.job.labels[rows[share]], self.device)
+        return [labels, *self.inputs.fetch(rows[share], draws[share])]
 
     def _validate(self, trained: dict[str, float], random: np.random.Generator, started: float) -> Epoch:
-        judged = self.network
-        with precision.mixed(self.device, self.half):
-            if self.average:
-                judged = self.average.settled(self.inputs, random.permutation(self.job.train), self.piece)
+        rows, number = self.job.validation, len(self.history) + 1
+        judged = self.average.network if self.average else self.network
+        may_be_kept = len(rows) > 0 or number == self.recipe.epochs
+        with precision.mixed(self.device, self.step.half):
+            if self.average and may_be_kept:
+                shuffled = random.permutation(self.job.train)
+                _retried(partial(self._update_statistics, judged, shuffled), self._make_room_to_score)
             self.ranks.align_statistics(judged)
-            logits = self.logits(judged, self.job.validation)
+            logits = self.logits(judged, rows)
         largest = max(weight.abs().max().item() for weight in self.head.parameters())
         if not (trained["train_loss"] < DIVERGED and largest < DIVERGED and logits.isfinite().all()):
-            raise Diverged(
-                f"diverged in epoch {len(self.history) + 1} at lr {self.recipe.lr:g}; try a lower lr"
-            )
-        rows, now = self.job.validation, self.ranks.now()
+            raise Diverged(f"diverged in epoch {number} at lr {self.recipe.lr:g}; try a lower lr")
+        now = self.ranks.now()
         said = Predictions.from_logits(rows, self.job.labels[rows], logits.numpy())
         found = scores(self.job.labels[rows], said, SELECTING) if len(rows) else {}
-        epoch = Epoch(
-            epoch=len(self.history) + 1, validation=found, seconds=now - started, ended=now, **trained
-        )
+        epoch = Epoch(epoch=number, validation=found, seconds=now - started, ended=now, **trained)
         self.history.append(epoch)
-        if self.best is epoch:
-            self.best_weights, self.best_logits = copy.deepcopy(judged.state_dict()), logits
+        if may_be_kept and self.best is epoch:
+            self.best_weights = {name: value.clone() for name, value in judged.state_dict().items()}
+            self.best_logits = logits
         return epoch
+
+    def _update_statistics(self, network: nn.Module, shuffled: np.ndarray) -> None:
+        """Gives the averaged network batch-norm statistics of its own, from plain training images."""
+        count = min(max(len(shuffled) // 10, FEWEST_STATISTICS_IMAGES), MOST_STATISTICS_IMAGES)
+        most = self.scoring_batch if self.device.type == "cuda" else min(self.scoring_batch, 64)
+        update_bn(map(self.inputs.batch, chunks(shuffled[:count], most)), network)
 
     @torch.no_grad()
     def logits(self, network: nn.Module, rows: np.ndarray) -> Tensor:
+        """What `network` says of these rows, on the CPU. The ranks share the work."""
         share, logits = self.ranks.share(len(rows)), torch.zeros(len(rows), self.job.classes)
         network.eval()
         if len(rows[share]):
-            piece, area = self.piece, self.recipe.image_size**2
-            if self.images_on_cpu:
-                piece = min(piece, max(SCORED_AT_ONCE // area, 2))
-                network = self._folded(network) if len(rows[share]) * area >= WORTH_FOLDING else network
-            parts = chunks(rows[share], piece)
-            logits[share] = torch.cat([network(self.inputs.batch(part)) for part in parts]).float().cpu()
+            logits[share] = _retried(partial(self._score, network, rows[share]), self._make_room_to_score)
         return self.ranks.summed(logits)
 
-    def _folded(self, network: nn.Module) -> nn.Module:
-        with precision.mixed(self.device, None):
-            return fold_batch_norms(copy.deepcopy(network), self.recipe.image_size)
+    def _score(self, network: nn.Module, rows: np.ndarray) -> Tensor:
+        most, area = self.scoring_batch, self.recipe.image_size**2
+        if self.step.images_on_cpu:
+            most = min(most, max(CPU_SCORING_PIXELS // area, 2))
+            if len(rows) * area >= WORTH_FOLDING:
+                with precision.mixed(self.device, None):
+                    network = fold_batch_norms(copy.deepcopy(network), self.recipe.image_size)
+        return torch.cat([network(self.inputs.batch(part)) for part in chunks(rows, most)]).float().cpu()
 
-    def state_dict(self) -> dict[str, Any]:
-        """Valid between epochs."""
-        return {name: part.state_dict() for name, part in self._stateful().items()} | {
-            "version": CHECKPOINT_VERSION,
-            "history": [asdict(epoch) for epoch in self.history],
-            "best": (self.best_weights, self.best_logits),
-        }
+    def _use_micro_batch(self, size: int) -> None:
+        """Sets the micro-batch, and starts afresh all that depends on it."""
+        self.step.micro_batch = size
+        self.scoring_batch = size * (GPU_SCORING_FACTOR if self.device.type == "cuda" else 1)
+        self.lowered_micro_batch = size if size < self.recipe.micro_batch else None
+        epochs = self.recipe.epochs - len(self.history)
+        planned = {batch: count * epochs for batch, count in self.batch_sizes.items()}
+        self.graphed = GraphedStep(self.step, planned, self.job.deadline)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = upgraded(state)
+    def _make_room_to_train(self) -> bool:
+        """Frees memory, if any can be. Halving the micro-batch comes last, since batch norm feels it."""
+        if evict_pixels() or self.graphed.release():
+            return True
+        share, _ = self.ranks.batch_share(largest := max(self.batch_sizes))
+        if (size := min(self.step.micro_batch, len(range(largest)[share]))) <= 2:
+            return False
+        self._use_micro_batch((size + 1) // 2)
+        return True
+
+    def _make_room_to_score(self) -> bool:
+        if self.scoring_batch <= self.step.micro_batch and (evict_pixels() or self.graphed.release()):
+            return True
+        self.scoring_batch //= 2
+        return self.scoring_batch >= 2
+
+    def _agree_on_micro_batch(self) -> None:
+        """Has each rank try a batch on its own, which changes nothing. All then take the smallest that fitted."""
+        rows = self.job.train
+        draws = draw(np.random.default_rng(0), max(self.batch_sizes))
+        buffers = [buffer.clone() for buffer in self.network.buffers()]
+
+        def attempt() -> None:
+            try:
+                with accumulating(self.step.parallel, more_to_come=True):
+                    # The smaller batch can have the larger micro-batches, and later ones hold gradients too.
+                    for size in (max(self.batch_sizes), min(self.batch_sizes)):
+                        self.step.accumulate(
+                            self.step.parallel, size, *self._fetch(rows[:size], draws[:size])
+                        )
+            finally:
+                self.step.drop_gradients()
+
+        self.network.train()
+        _retried(attempt, self._make_room_to_train)
+        for buffer, before in zip(self.network.buffers(), buffers, strict=True):
+            buffer.copy_(before)
+        self._use_micro_batch(self.ranks.least(self.step.micro_batch))
+
+    def checkpoint(self) -> bytes:
+        """All that `resume` needs, on any device. Valid between epochs."""
+        state: checkpoint.State = {name: part.state_dict() for name, part in self._stateful().items()}
+        state["optimizer"] = self._optimizer_state()
+        state["history"] = [asdict(epoch) for epoch in self.history]
+        state["best"] = self.best_weights, self.best_logits
+        state["lowered_micro_batch"] = self.lowered_micro_batch
+        return checkpoint.dumps(state)
+
+    def resume(self, saved: bytes) -> None:
+        old_groups = parameter_groups(self.recipe, self.network, self.head, undecayed=set())
+        state = checkpoint.loads(saved, numbered=list(chain(*old_groups.values())))
         for name, part in self._stateful().items():
-            if state[name]:  # A scaler that was not needed has no state, and the next card may need one.
+            if state[name]:  # A scaler that was not needed has no state, and the next GPU may need one.
                 part.load_state_dict(state[name])
+        live = self._optimizer_state()
+        for name, held in state["optimizer"].items():
+            for kind, tensor in live[name].items():
+                tensor.copy_(held[kind])
         self.history = [Epoch(**epoch) for epoch in state["history"]]
         self.best_weights, self.best_logits = state["best"]
+        self._use_micro_batch(
+            min(self.recipe.micro_batch, state["lowered_micro_batch"] or self.recipe.micro_batch)
+        )
+
+    def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        """The optimiser's tensors by parameter name, so that a checkpoint outlives a change in the groups."""
+        held = self.step.optimizer.state
+        return {name: held[weight] for name, weight in self.network.named_parameters() if weight in held}
 
     def _stateful(self) -> dict[str, Any]:
-        parts = {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
+        parts = {"network": self.network, "scaler": self.step.scaler}
         return parts | ({"average": self.average.network} if self.average else {})
 
 
-def _class_weights(job: Job) -> Tensor:
-    """They average 1 over the training images."""
-    counts = torch.from_numpy(np.bincount(job.labels[job.train], minlength=job.classes)).float()
-    balanced = counts.sum() / (counts.count_nonzero() * counts.clamp(min=1))
-    return balanced if job.recipe.class_weights == "balanced" else torch.ones(job.classes)
+def _retried[T](work: Callable[[], T], make_room: Callable[[], bool]) -> T:
+    """Does `work`, and again each time that the GPU's memory runs out, for as long as room can be made."""
+    while True:
+        try:
+            return work()
+        except torch.OutOfMemoryError:
+            if not make_room():
+                raise
+        torch.cuda.empty_cache()  # Only here has the error let go of the activations.

@@ -6,7 +6,7 @@ import torch
 
 
 def half_type(device: torch.device, precision: str) -> torch.dtype | None:
-    """For a recipe's `precision`."""
+    """The 16-bit type that `device` trains in under a recipe's `precision`, if any."""
     if precision == "full":
         return None
     if device.type == "cuda":
@@ -21,11 +21,11 @@ def mixed(device: torch.device, dtype: torch.dtype | None) -> AbstractContextMan
 
 
 def autocast_type(values: torch.Tensor) -> torch.dtype:
-    """What a convolution would compute these in."""
+    """The type that a convolution would compute these in."""
     kind = values.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
 
 
 def full(device: torch.device) -> AbstractContextManager[object]:
-    """No TF32 either, so that the saved model gives the same answers on a CPU."""
+    """Turns TF32 off, so that the saved model gives the same answers on a CPU."""
     return torch.backends.cudnn.flags(enabled=device.type == "cuda", allow_tf32=False)

@@ -1,6 +1,5 @@
 """One job from start to finish, as a stream of updates."""
 
-import io
 import time
 import traceback
 from collections.abc import Iterator
@@ -24,15 +23,15 @@ from orchestrator.training.model import Classifier, build, count_parameters
 
 UPDATE_SECONDS = 2.0
 CHECKPOINT_SHARE = 0.025
-"""Of training time, for taking the state and waiting until the driver has written it."""
+"""The share of training time that may go on taking checkpoints and waiting until they are written."""
 LONGEST_PAUSE_SECONDS = 900
-"""Or one stall of the disk, or a laptop's sleep, would put off the next checkpoint for hours."""
+"""Without this cap, one stall of the disk, or a laptop's sleep, would put off the next checkpoint for hours."""
 
 
 def run_trial(
     job: Job, device: torch.device, ranks: DistributedContext = SINGLE_RANK, store: Store = cached
 ) -> Iterator[Update]:
-    """The last update holds the outcome. Trouble with the machine is raised, since it is no fault of the trial."""
+    """Trains a job. The last update holds the outcome. The machine's faults are raised, to be tried again."""
     try:
         yield from _updates(job, device, ranks, store)
     except (OSError, MemoryError, UserError, torch.AcceleratorError):
@@ -48,6 +47,7 @@ def run_trial(
 def start(
     job: Job, device: torch.device, ranks: DistributedContext = SINGLE_RANK, store: Store = cached
 ) -> tuple[Classifier, Trainer]:
+    """The job's model and its trainer, at the job's checkpoint if it has one."""
     recipe = job.recipe
     model = build(recipe, job.classes, job.weights, job.seed)
     if recipe.freeze:
@@ -57,7 +57,7 @@ def start(
         images = Images(job.pixels, recipe.augmentation, device, job.resident_bytes)
         trainer = Trainer(job, model, model.head, images, device, ranks)
     if job.checkpoint:
-        trainer.load_state_dict(torch.load(io.BytesIO(job.checkpoint), map_location="cpu", weights_only=True))
+        trainer.resume(job.checkpoint)
     return model, trainer
 
 
@@ -77,7 +77,7 @@ def _updates(job: Job, device: torch.device, ranks: DistributedContext, store: S
             # Save now if waiting for one more epoch would leave too much work at risk.
             saving = now - saved + event.seconds > job.checkpoint_seconds and now - saved >= pause
             saving = saving or bool(job.deadline and now + event.seconds > job.deadline)
-            update.checkpoint = _serialised(trainer) if saving and not ranks.rank else None
+            update.checkpoint = trainer.checkpoint() if saving and not ranks.rank else None
             wait = saving or (job.judged_from is not None and event.epoch >= job.judged_from)
         else:
             update.images += event
@@ -95,16 +95,10 @@ def _updates(job: Job, device: torch.device, ranks: DistributedContext, store: S
     yield update
 
 
-def _serialised(trainer: Trainer) -> bytes:
-    state = io.BytesIO()
-    torch.save(trainer.state_dict(), state)
-    return state.getvalue()
-
-
 def _outcome(job: Job, model: Classifier, trainer: Trainer) -> Outcome:
     parameters = count_parameters(model)
-    if not trainer.history:
-        return Outcome("out of time", parameters=parameters)
+    if not trainer.best_weights:
+        return Outcome("out of time", parameters=parameters, micro_batch=trainer.lowered_micro_batch)
     trainer.network.load_state_dict(trainer.best_weights)
     temperature, evaluated = job.temperature, {}
     if len(job.validation):
@@ -124,6 +118,7 @@ def _outcome(job: Job, model: Classifier, trainer: Trainer) -> Outcome:
         temperature=temperature,
         predictions=predictions if trainer.finished else {},
         model=_weights(model) if bar is not None and trainer.best.selection_key(job.metric) > bar else None,
+        micro_batch=trainer.lowered_micro_batch,
     )
 
 
@@ -134,7 +129,10 @@ def _weights(model: Classifier) -> bytes:
 
 
 def fitted_temperature(logits: Tensor, labels: Tensor) -> float:
-    """Targets are softened by one image's worth, or a flawless validation set would claim certainty."""
+    """The temperature that calibrates `logits` best.
+
+    Targets are softened by one image's worth, or a flawless validation set would claim certainty.
+    """
 
     def loss(temperature: float) -> float:
         return functional.cross_entropy(
@@ -149,5 +147,5 @@ def _cause(error: Exception) -> str:
     if isinstance(error, Diverged):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):
-        return f"{OUT_OF_MEMORY}; run again when the card is free, or set a smaller micro_batch"
+        return f"{OUT_OF_MEMORY}; run again when the GPU is free, or on a larger one"
     return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -30,9 +30,9 @@ def test_1_only_repeats_are_given_the_test_images(toy_images, tmp_path):
 
 
 def test_1_test_images_are_read_once_at_the_end_and_sway_nothing(tmp_path, monkeypatch):
-    read, batch = [], Images.batch
+    read, fetch = [], Images.fetch
     monkeypatch.setattr(
-        Images, "batch", lambda self, rows, *rest: read.extend(rows) or batch(self, rows, *rest)
+        Images, "fetch", lambda self, rows, *rest: read.extend(rows) or fetch(self, rows, *rest)
     )
     job = toy_job(tmp_path, {"epochs": 3})
     epochs, _ = finish(job)

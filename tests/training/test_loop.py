@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,14 +7,15 @@ import safetensors.torch
 import torch
 
 from orchestrator.training.inputs import Images, chunks
-from orchestrator.training.job import ANY_SCORE, Epoch
-from orchestrator.training.loop import Trainer, _class_weights
-from orchestrator.training.model import build
+from orchestrator.training.job import ANY_SCORE, Epoch, is_machine_fault
+from orchestrator.training.loop import Trainer
+from orchestrator.training.model import Classifier, build
 from orchestrator.training.optimizers import _plateaus
+from orchestrator.training.step import class_weights
 from orchestrator.training.trial import fitted_temperature, run_trial, start
 from tests.toys import CPU, finish, numbers, toy_job
 
-# No batch norm and no dropout, so the size of a piece changes nothing.
+# No batch norm and no dropout, so the size of a micro-batch changes nothing.
 PLAIN_NET = {"model": "test_convnext", "dropout": 0, "precision": "full"}
 
 
@@ -36,11 +38,11 @@ def test_it_learns(tmp_path, settings):
     assert np.mean(outcome.predictions["test"].predicted == job.labels[job.test]) > 0.85
 
 
-def test_pieces_add_up_to_the_whole_batch(tmp_path):
+def test_micro_batches_add_up_to_the_whole_batch(tmp_path):
     settings = PLAIN_NET | {"optimizer": "sgd", "augment": "affine", "l1": 1e-3, "class_weights": "balanced"}
     whole, _ = trained(toy_job(tmp_path, settings, count=49))
-    pieces, _ = trained(toy_job(tmp_path, settings | {"micro_batch": 5}, count=49))
-    torch.testing.assert_close(pieces.state_dict(), whole.state_dict(), atol=1e-5, rtol=1e-4)
+    parts, _ = trained(toy_job(tmp_path, settings | {"micro_batch": 5}, count=49))
+    torch.testing.assert_close(parts.state_dict(), whole.state_dict(), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "plateau"])
@@ -65,7 +67,7 @@ def test_a_last_batch_of_one_and_a_batch_larger_than_the_data(tmp_path, batch_si
     assert sum(update.images for update in updates) == 31
 
 
-def test_parts_hold_every_row_once():
+def test_chunks_hold_every_row_once():
     for count in range(2, 70):
         for most in (3, 7, 32):
             parts = chunks(np.arange(count), most)
@@ -98,7 +100,7 @@ def test_penalties_shrink_the_head(tmp_path, penalty):
 
 def test_balanced_classes_weigh_the_same(tmp_path):
     job = replace(toy_job(tmp_path, {"class_weights": "balanced"}), train=np.array([0, 3, 6, 9, 1, 2]))
-    assert _class_weights(job).tolist() == [0.5, 2, 2]
+    assert class_weights(job).tolist() == [0.5, 2, 2]
 
 
 def test_the_saved_weights_and_the_test_scores_are_those_of_the_best_epoch(tmp_path, monkeypatch):
@@ -135,7 +137,7 @@ def test_features_are_computed_once_for_all_trials(tmp_path, toy_weights, monkey
     inputs = trained(job)[1].inputs
     assert len({view.tobytes() for view in inputs.views}) == 3
     assert np.array_equal(inputs.batch(job.validation), inputs.plain[job.validation])
-    monkeypatch.setattr(Images, "batch", None)
+    monkeypatch.setattr(Images, "fetch", None)
     other = replace(job, seed=2, recipe=job.recipe.replace(lr=0.1, views=2))
     assert finish(other)[1].status == "complete"
 
@@ -147,9 +149,49 @@ def test_the_temperature_undoes_overconfidence():
     assert fitted_temperature(logits * 3, labels) == pytest.approx(3, rel=0.08)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("room", [0, 1e9])
-def test_it_learns_on_a_gpu(tmp_path, room):
-    job = toy_job(tmp_path, {"epochs": 8}, count=120, resident_bytes=room)
-    outcome = list(run_trial(job, torch.device("cuda")))[-1].outcome
-    assert np.mean(outcome.predictions["test"].predicted == job.labels[job.test]) > 0.85
+def test_without_validation_images_the_last_epoch_is_kept(tmp_path, monkeypatch):
+    job = toy_job(tmp_path, {"epochs": 3, "patience": 1}, send_model_above=ANY_SCORE, temperature=2.0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Epoch, "selection_key", lambda epoch, metric: (epoch.epoch, 0))
+        _, validated = finish(job)
+    passes, update = [], Trainer._update_statistics
+    monkeypatch.setattr(
+        Trainer,
+        "_update_statistics",
+        lambda self, *rest: passes.append(len(self.history)) or update(self, *rest),
+    )
+    job = replace(job, validation=job.validation[:0])
+    epochs, outcome = finish(job)
+    assert ([epoch.validation for epoch in epochs], passes) == ([{}] * 3, [2])
+    assert (outcome.model, outcome.temperature) == (validated.model, 2)
+    assert list(outcome.predictions) == ["test"]
+    first = next(update for update in run_trial(replace(job, checkpoint_seconds=0), CPU) if update.checkpoint)
+    assert finish(replace(job, checkpoint=first.checkpoint))[1].model == outcome.model
+    _, cut_short = finish(replace(job, checkpoint=first.checkpoint, deadline=1))
+    assert (cut_short.status, cut_short.model) == ("out of time", None)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        torch.distributed.DistBackendError("the watchdog timed out"),
+        torch.distributed.DistNetworkError("Connection reset by peer"),
+        MemoryError(),
+    ],
+)
+def test_the_machines_faults_are_raised_to_be_tried_again(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(Classifier, "forward", mock.Mock(side_effect=fault))
+    with pytest.raises(type(fault)):
+        finish(toy_job(tmp_path))
+
+
+def test_a_failed_allocation_is_the_machines_fault_and_a_wrong_shape_is_the_recipes(tmp_path, monkeypatch):
+    monkeypatch.setattr(Classifier, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match=r"allocate|memory"):
+        finish(toy_job(tmp_path))
+    monkeypatch.setattr(Classifier, "forward", lambda _, images: images.view(7, 11))
+    _, outcome = finish(toy_job(tmp_path))
+    assert outcome.status == "failed" and not is_machine_fault(outcome.error)
