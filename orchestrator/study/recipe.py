@@ -30,6 +30,8 @@ EVERYDAY_NAMES = {
     "mobilenetv2": "mobilenetv2_100",
     "efficientnetb0": "efficientnet_b0",
 }
+AUTO = "auto"
+"""The `model` that has a short list of backbones screened."""
 COHORT_SETTINGS = ("split", "validation", "grouping")
 # These decide which network is built and which pixels it reads, so each of their values is prepared up front.
 STRUCTURAL = ("model", "init", "weights", "freeze", "head", "separable", "preprocess", "image_size")
@@ -108,7 +110,7 @@ class Recipe(Settings):
     init: Annotated[Literal["transfer", "scratch"], Word] = "transfer"
     weights: str | None = None
     freeze: bool = False
-    head: Annotated[Literal["original", "batchnorm", "dense"], Word] = "original"
+    head: Annotated[Literal["original", "batchnorm", "dense", "multiscale"], Word] = "original"
     separable: bool = False
     preprocess: Annotated[str, AfterValidator(_preprocessor)] = "color"
     augment: Annotated[str | Augmentation, BeforeValidator(_augmentation)] = "standard"

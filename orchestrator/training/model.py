@@ -3,15 +3,17 @@
 import copy
 import math
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self, cast
 
 import timm
 import torch
 from torch import Tensor, nn
 
-from orchestrator.errors import UserError
+from orchestrator.errors import UnusableSetting
 from orchestrator.study.recipe import ResolvedRecipe
 from orchestrator.training.separable import convert_inception
+
+STAGES = 4
 
 
 class Backbone(nn.Module):
@@ -25,6 +27,9 @@ class Backbone(nn.Module):
         self.net = net
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(net.pretrained_cfg[name]).view(1, -1, 1, 1))  # type: ignore[index]
+        self.multiscale = head == "multiscale"
+        if self.multiscale and not hasattr(net, "forward_intermediates"):
+            raise UnusableSetting("head", "timm does not offer this network's stages. Choose another head.")
         self.eval()
         with torch.no_grad():
             blank = torch.zeros(1, 3, size, size)
@@ -39,10 +44,28 @@ class Backbone(nn.Module):
         return features.permute(0, 3, 1, 2) if getattr(self.net, "output_fmt", None) == "NHWC" else features
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.multiscale:
+            return self._pooled_stages((images - self.mean) / self.std)
         if not self.reads_map:
             return self.net((images - self.mean) / self.std)
         features = self.feature_map(images)
         return features.mean((2, 3)) if self.pools else features
+
+    def stages(self, normalised: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The network's last features, and the maps of its last four stages, channels first."""
+        net = cast(Any, self.net)
+        if isinstance(net, timm.models.VisionTransformer):
+            quarters = sorted({math.ceil(len(net.blocks) * part / STAGES) - 1 for part in range(1, STAGES + 1)})
+            return cast(tuple[Tensor, list[Tensor]], net.forward_intermediates(normalised, quarters, norm=True))
+        last, maps = net.forward_intermediates(normalised)
+        return last, maps[-STAGES:]
+
+    def _pooled_stages(self, normalised: Tensor) -> Tensor:
+        """Early stages see texture that the last has lost, and a maximum sees a lesion that a mean would dilute."""
+        last, maps = self.stages(normalised)
+        own = cast(Any, self.net).forward_head(last, pre_logits=True)
+        pooled = [pool(each, (2, 3)) for each in maps for pool in (torch.mean, torch.amax)]
+        return torch.cat([each.float() for each in (own, *pooled)], 1)
 
 
 class Classifier(nn.Module):
@@ -73,7 +96,7 @@ def build(recipe: ResolvedRecipe, classes: int, weights: str | None = None, seed
         backbone, dense_layers = _backbone(*arguments)
     torch.manual_seed(seed)
     head = _head(recipe, backbone.shape, dense_layers, classes)
-    if weights and recipe.head == "original":
+    if weights and recipe.head in ("original", "multiscale"):
         # A random classifier's first gradients would scramble the pretrained features.
         for parameter in head[-1].parameters():
             nn.init.zeros_(parameter)
@@ -94,7 +117,7 @@ def _backbone(
         # Like the pretrained layers, the new ones are the same for every trial and worker.
         torch.manual_seed(0)
     if separable and not convert_inception(net):
-        raise UserError(f"{model} has no Inception blocks to make separable. Set separable: false for it.")
+        raise UnusableSetting("separable", f"{model} has no Inception blocks to make separable. Set separable: false for it.")
     dense_layers = None
     if isinstance(net, timm.models.VGG):
         dense_layers = net.pre_logits if head == "original" else None
@@ -134,6 +157,8 @@ def _head(
         width = 128
     elif recipe.head == "batchnorm":
         layers = [nn.ReLU(), nn.BatchNorm1d(width)]
+    elif recipe.head == "multiscale":
+        layers = [nn.BatchNorm1d(width, affine=False)]
     elif dense_layers:
         dense_layers.drop = nn.Dropout(rate)
         layers = [dense_layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()]

@@ -6,7 +6,7 @@ import timm
 import torch
 from torch import Tensor
 
-from orchestrator.errors import UnusableSetting, UserError, did_you_mean
+from orchestrator.errors import UnusableSetting, did_you_mean
 from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import EVERYDAY_NAMES, Recipe, ResolvedRecipe
 from orchestrator.training.model import Classifier, build, count_parameters, unloaded
@@ -50,8 +50,6 @@ def _config(model: str) -> timm.models.PretrainedCfg:
 def _built(recipe: ResolvedRecipe, own_size: int) -> Classifier:
     try:
         return build(recipe, 2)
-    except UserError as error:
-        raise UnusableSetting("separable", str(error)) from None
     except (RuntimeError, AssertionError, ValueError) as error:
         problem = f"{recipe.model} cannot take images of {recipe.image_size} px ({_first_line(error)})."
         raise UnusableSetting("image_size", f"{problem} Its own size is {own_size}.") from None
