@@ -28,7 +28,7 @@ def sweep(
     smoke: bool = False,
     address: str | None = None,
 ) -> "Results":
-    """Run a study, or go on with it. `study` is a YAML file, the name of a bundled one, or its content.
+    """Run a study, or go on with it. `study` is a YAML file or its content, a bundled one, or a folder of photos.
 
     The keywords are the options of `orchestrate sweep`. The result's `summary` and `trials` are data frames.
     """

@@ -72,7 +72,7 @@ def numbers(epochs):
     ]
 
 
-def sweep_here(study, out, worker=lambda job: run_trial(job, CPU), **options):
+def sweep_here(study, out, worker=lambda job: run_trial(job, CPU), scheduler=None, **options):
     """A sweep with one worker in this process, in place of Ray, and without MLflow or the report."""
     jobs = []
 
@@ -88,7 +88,7 @@ def sweep_here(study, out, worker=lambda job: run_trial(job, CPU), **options):
         mock.patch("orchestrator.driver.sweep.local_ray", lambda *_: contextlib.nullcontext(out or "runs")),
         mock.patch("orchestrator.driver.sweep.Mirror"),
         mock.patch("orchestrator.driver.sweep.write_report"),
-        mock.patch("orchestrator.runtime.tune_adapter.run_trials", run_trials),
+        mock.patch("orchestrator.runtime.tune_adapter.run_trials", scheduler or run_trials),
     ):
         return orchestrator.sweep(study, out=out, **options), jobs
 

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from orchestrator.errors import UserError
-
 if TYPE_CHECKING:
     from orchestrator.study.source import DataSpec
 
@@ -42,24 +40,10 @@ def init(
     out: Annotated[Path, Option(metavar="FILE", help="The study file to write.")] = Path("study.yaml"),
 ) -> None:
     """Write a short study file that suits this data and this machine."""
-    from orchestrator.data.starter import starter_study
-    from orchestrator.runtime.machine import this_machine
+    from orchestrator.driver.first_study import write_first_study
     from orchestrator.terminal import say
 
-    spec, target = data_spec(source, sets), out.resolve()
-    if target.exists():
-        raise UserError(f"{out} exists already. Pass another name as --out.")
-    if Path(spec.source).is_absolute() and target.is_relative_to(spec.source):
-        raise UserError(
-            f"{target} lies inside the data, which is never written to. Pass another place as --out."
-        )
-    machine = this_machine()
-    text = starter_study(spec, target, len(machine.gpus), machine.cpus)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror}. Pass another place as --out.") from None
+    write_first_study(data_spec(source, sets), out)
     say(f"Wrote {out}. Read it, then run:\n  orchestrate sweep {shlex.quote(str(out))}")
 
 

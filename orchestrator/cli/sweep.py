@@ -11,7 +11,7 @@ import orchestrator
 
 
 def sweep(
-    study: Annotated[str, Argument(help="A YAML file, or the name of a bundled study such as demo.")],
+    study: Annotated[str, Argument(help="A YAML file, a bundled study such as demo, or a folder of photos.")],
     data: Annotated[str | None, Option(metavar="SOURCE", help="Replaces the study's whole data key.")] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The output folder. [default: runs/<name>]")

@@ -29,6 +29,7 @@ class SplitKey(NamedTuple):
     cohort: Cohort
     draw: int = 0
     """Picks the validation images where the cohort names none. It never changes the test set."""
+    fold: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,10 @@ class Split:
         return np.array(PARTS)[self.parts].tolist()
 
 
+_Outline = tuple[np.ndarray, list[list[int]] | None]
+"""Each image's part before validation images are drawn, and the anchors for that draw if there is to be one."""
+
+
 def split(catalogue: Catalogue, cohort: Cohort, seed: int, draw: int) -> Split:
     """One split of images that have no record."""
     return draw_splits(catalogue, [key := SplitKey(cohort, draw)], seed, {})[key]
@@ -69,12 +74,18 @@ def draw_splits(
     that was trained on is ever tested on.
     """
     drawn: dict[SplitKey, Split] = {}
-    tests: dict[Cohort, tuple[np.ndarray, list[list[int]] | None]] = {}
+    tests: dict[Cohort, list[_Outline]] = {}
     for key in sorted(keys, key=lambda key: key.cohort.shares[-1:]):
         cohort = key.cohort
         if cohort not in tests:
-            tests[cohort] = _test_set(catalogue, cohort, seed, {**recorded, **drawn})
-        drawn[key] = _with_validation(catalogue, key, seed, *tests[cohort], recorded)
+            known = {**recorded, **drawn}
+            several = cohort.folds > 1
+            tests[cohort] = (
+                _folds(catalogue, cohort, seed, known)
+                if several
+                else [_test_set(catalogue, cohort, seed, known)]
+            )
+        drawn[key] = _with_validation(catalogue, key, seed, *tests[cohort][key.fold], recorded)
     return drawn
 
 
@@ -84,8 +95,7 @@ def _groups(catalogue: Catalogue, cohort: Cohort) -> np.ndarray:
 
 def _test_set(
     catalogue: Catalogue, cohort: Cohort, seed: int, recorded: Mapping[SplitKey, Split]
-) -> tuple[np.ndarray, list[list[int]] | None]:
-    """Each image's part, with a validation part only if it is given; and anchors for the parts left to draw."""
+) -> _Outline:
     groups, rows = _groups(catalogue, cohort), np.arange(len(catalogue))
     if cohort.split == "given":
         parts = _given(catalogue)
@@ -94,7 +104,7 @@ def _test_set(
     share, none = cohort.shares[-1], np.zeros(len(rows), bool)
     related = [
         (other.shares[-1], before.parts)
-        for (other, _), before in recorded.items()
+        for (other, *_), before in recorded.items()
         if other.shares and other.grouping == cohort.grouping
     ]
     tested = np.any([none, *(parts == TEST for its, parts in related if its <= share)], 0)
@@ -105,6 +115,41 @@ def _test_set(
     return np.where(np.isin(groups, pool.take(share, anchors)), TEST, TRAIN), anchors[1:]
 
 
+def _folds(
+    catalogue: Catalogue, cohort: Cohort, seed: int, recorded: Mapping[SplitKey, Split]
+) -> list[_Outline]:
+    """Deal the groups into folds. A new group goes to the fold that has the least of its classes, largest first."""
+    from scipy import sparse
+
+    _, groups = np.unique(_groups(catalogue, cohort), return_inverse=True)
+    contents = sparse.csr_array((np.ones(len(groups)), (groups, catalogue.labels)))
+    folds, sizes = np.full(len(set(groups.tolist())), NEW), np.bincount(groups)
+    for fold in reversed(range(cohort.folds)):
+        if before := recorded.get(SplitKey(cohort, 0, fold)):
+            folds[groups[before.parts == TEST]] = fold
+    held = np.array([contents[folds == fold].sum(0) for fold in range(cohort.folds)])
+    order = np.random.default_rng(seed_of("folds", seed)).permutation(np.flatnonzero(folds == NEW))
+    for group in order[np.argsort(-sizes[order], kind="stable")]:
+        cells = slice(*contents.indptr[group : group + 2])
+        labels, counts = contents.indices[cells], contents.data[cells]
+        folds[group] = fold = np.lexsort((held.sum(1), held[:, labels] @ counts))[0]
+        held[fold, labels] += counts
+    if not held.sum(1).all():
+        raise UserError(
+            f"{counted(len(sizes), 'group')} of images cannot fill {cohort.folds} folds. Ask for fewer."
+        )
+    outlines: list[_Outline] = []
+    for fold in range(cohort.folds):
+        parts = np.where(folds[groups] == fold, TEST, TRAIN)
+        if missing := absent_classes(catalogue, parts == TRAIN):
+            raise UserError(
+                f"One fold has all images of {some(missing, 10)}, and so none to train on. Add other leaves."
+            )
+        rows = np.flatnonzero(parts == TRAIN)
+        outlines.append((parts, _anchored(catalogue, _groups(catalogue, cohort), rows, 2, seed)[1]))
+    return outlines
+
+
 def _with_validation(
     catalogue: Catalogue,
     key: SplitKey,
@@ -113,13 +158,13 @@ def _with_validation(
     anchors: list[list[int]] | None,
     recorded: Mapping[SplitKey, Split],
 ) -> Split:
-    parts, (cohort, draw) = parts.astype(np.int8), key
+    parts, (cohort, draw, _) = parts.astype(np.int8), key
     if anchors is None:
         return Split(parts)
     share, rows = cohort.validation, np.flatnonzero(parts == TRAIN)
     if len(cohort.shares) == 3:
         share, draw = cohort.shares[1] / sum(cohort.shares[:2]), 0
-    earlier = recorded.get(SplitKey(cohort, draw))
+    earlier = recorded.get(key._replace(draw=draw))
     before = earlier.parts[rows] if earlier else np.full(len(rows), NEW)
     labels, groups = catalogue.labels[rows], _groups(catalogue, cohort)[rows]
     settled = _settled(groups, before == VALIDATION, before == TRAIN)

@@ -16,14 +16,11 @@ from orchestrator.data.splits import split
 from orchestrator.data.survey import survey
 from orchestrator.errors import UserError
 from orchestrator.metrics import FOR_IMBALANCE
+from orchestrator.study.backbones import IMAGE_SIZE, PROBE
 from orchestrator.study.cohort import Cohort
 from orchestrator.study.source import NAMED_SETS, DataSpec
 from orchestrator.terminal import counted, printable
 
-# Training images that one trial may see, per core and per card.
-SEEN_PER_CPU = 10_000
-SEEN_PER_GPU = 250_000
-MIN_EPOCHS, MAX_EPOCHS = 4, 20
 COMMENT_COLUMN = 46
 
 Line = tuple[str, str]
@@ -32,38 +29,45 @@ BLANK: Line = ("", "")
 
 def starter_study(spec: DataSpec, target: Path, gpus: int, cpus: int) -> str:
     """The text of a study file that is to be saved as `target`."""
-    counts, side, given, hint = _measure(spec)
+    counts, given, hint = _measure(spec)
     images, imbalance = int(counts.sum()), counts.max() / counts.min()
-    size = min(224 if gpus else 128, max(64, side // 32 * 32))
-    budget = SEEN_PER_GPU * gpus if gpus else SEEN_PER_CPU * cpus
-    frozen = not gpus and images * MIN_EPOCHS > 2 * budget
-    lines = [("name: " + _scalar(_name(spec)), ""), *_data(spec, target.absolute().parent, hint)]
+    lines = [("name: " + _scalar(study_name(spec)), ""), *_data(spec, target.absolute().parent, hint)]
     if imbalance >= IMBALANCED_FROM:
         lines.append((f"metric: {FOR_IMBALANCE}", f"the largest class is {imbalance:.1f} times the smallest"))
+    probe = {name: value for name, value in PROBE.items() if name not in ("freeze", "l2")}
+    penalty = "l2: {low: 1e-3, high: 1e-1, log: true}"
     lines += [
         BLANK,
         ("train:", "the same for every arm"),
         ("  split: given", "the data's own parts") if given else ("  split: 80/20", "train/test"),
-        (f"  image_size: {size}", "" if gpus else "small, for a CPU; 224 shows finer lesions"),
-        (f"  epochs: {int(np.clip(budget // images, MIN_EPOCHS, MAX_EPOCHS))}", ""),
+        ("  model: auto", "the best of a few pretrained backbones, or any timm name"),
+        (f"  image_size: {IMAGE_SIZE}", ""),
         *[("  class_weights: balanced", "")] * bool(imbalance >= IMBALANCED_FROM),
-        *[("  freeze: true", "train only the head: too many images for a CPU")] * frozen,
-        *[("  views: 2", "augmented copies per image")] * frozen,
+    ]
+    if gpus:
+        lines += [
+            BLANK,
+            ("compare:", "each combination is an arm"),
+            ("  freeze: [false, true]", "fine-tune the backbone, or train a head on its features"),
+            BLANK,
+            ("overrides:", ""),
+            ("  - when: {freeze: true}", ""),
+            (f"    train: {{{', '.join(f'{name}: {_scalar(value)}' for name, value in probe.items())}}}", ""),
+            (f"    search: {{{penalty}}}", "tuned on validation images"),
+            ("  - when: {freeze: false}", ""),
+            ("    search: {lr: {low: 2e-5, high: 3e-3, log: true}}", ""),
+        ]
+    else:
+        lines += [
+            ("  freeze: true", "run the backbone once, and train a head on its features"),
+            *((f"  {name}: {_scalar(value)}", "") for name, value in probe.items()),
+            BLANK,
+            ("search:", "tuned on validation images"),
+            (f"  {penalty}", "the penalty on the head's weights"),
+        ]
+    lines += [
         BLANK,
-        ("compare:", "each combination is an arm"),
-        ("  model: [efficientnet_b0, mobilenetv2_100]", "any timm names"),
-        *[("  # init: [transfer, scratch]", "")] * (not frozen),
-        BLANK,
-        ("search:", "tuned in each arm, on validation images"),
-        (
-            "  lr: {low: 1e-3, high: 3e-2, log: true}"
-            if frozen
-            else "  lr: {low: 1e-4, high: 3e-3, log: true}",
-            "",
-        ),
-        *[("  dropout: {low: 0.0, high: 0.5}", "")] * bool(gpus),
-        BLANK,
-        (f"trials: {10 if gpus else 4}", "search trials per arm"),
+        (f"trials: {8 if gpus else 4}", "search trials per arm"),
         (f"repeats: {5 if gpus else 3}", "fresh seeds for each arm's best recipe"),
     ]
     machine = counted(gpus, "GPU") if gpus else counted(cpus, "CPU core")
@@ -76,24 +80,23 @@ def starter_study(spec: DataSpec, target: Path, gpus: int, cpus: int) -> str:
     return "\n".join(heading + body) + "\n"
 
 
-def _measure(spec: DataSpec) -> tuple[np.ndarray, int, bool, Hint | None]:
-    """Images per class, their usual side, whether parts are given, and a pattern that finds groups."""
+def _measure(spec: DataSpec) -> tuple[np.ndarray, bool, Hint | None]:
+    """Images per class, whether parts are given, and a pattern that finds groups."""
     if spec.source == "plantvillage" and not plantvillage.is_downloaded():
         images, classes, given = count_images(spec)
-        return np.bincount(np.arange(images) % classes), 256, given, None
+        return np.bincount(np.arange(images) % classes), given, None
     found = survey(spec)
     usable = catalogue_of(found)
     cohort = Cohort("given") if found.has_parts else Cohort()
     split(usable, cohort, seed=0, draw=0)
-    side = int(np.median(np.maximum(found.column("width"), found.column("height"))))
     for hint in [] if spec.group_pattern else found.hints():
         with suppress(UserError):
             grouped = catalogue(spec.model_copy(update={"group_pattern": hint.group_pattern}))
             split(grouped, cohort, seed=0, draw=0)
             # Names that restart in each given part would look like leaves that straddle, and cost images.
             if len(grouped) == len(usable):
-                return np.bincount(usable.labels), side, found.has_parts, hint
-    return np.bincount(usable.labels), side, found.has_parts, None
+                return np.bincount(usable.labels), found.has_parts, hint
+    return np.bincount(usable.labels), found.has_parts, None
 
 
 def _data(spec: DataSpec, folder: Path, hint: Hint | None) -> list[Line]:
@@ -115,7 +118,7 @@ def _data(spec: DataSpec, folder: Path, hint: Hint | None) -> list[Line]:
     return lines
 
 
-def _name(spec: DataSpec) -> str:
+def study_name(spec: DataSpec) -> str:
     path = Path(spec.source)
     name = path.stem if path.suffix.lower() == ".zip" else path.parent.name if path.is_file() else path.name
     return re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-").lower()[:60] or "leaves"

@@ -80,7 +80,10 @@ def split_dataset(images: Catalogue, keys: list[SplitKey], seed: int, ledger: Le
     ]
     fresh = key_of(images.fingerprint, list(history)) if history else images.fingerprint
     first = {key: split for key, split in splits.items() if not key.draw}
-    notes = [*coverage_notes(images, first.values()), *_moves(images, first, recorded)]
+    notes = [
+        *coverage_notes(images, [split for key, split in first.items() if key.cohort.folds == 1]),
+        *_moves(images, first, recorded),
+    ]
     return Dataset(images, splits, returned[-1] if returned else fresh, notes)
 
 

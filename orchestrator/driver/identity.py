@@ -19,7 +19,7 @@ def shared_recipe(arm: Arm, specs: list[ModelSpec]) -> Recipe:
     """The arm's recipe, with each open setting filled in on which all of its trials agree."""
     filled = [
         arm.defaults.fill(spec.recipe.replace(optimizer=optimizer), spec.info.batch_norm)
-        for spec in specs
+        for spec in specs[: len(specs) - arm.screened]
         for optimizer in arm.extremes("optimizer")
     ]
     left_open = [name for name, value in arm.recipe if value is None and name not in arm.search]
@@ -39,7 +39,7 @@ def identity(study: Study, arm: Arm, specs: list[ModelSpec], fingerprint: str) -
     return {
         **{name: _portable(name, value) for name, value in fixed.items()},
         **searched,
-        **({"sampler": study.sampler, "pruner": study.pruner} if arm.search else {}),
+        **({"sampler": study.sampler, "pruner": study.pruner} if arm.tuning else {}),
         "seed": study.seed,
         "metric": study.metric,
         "the pretrained weights": sorted({spec.weights_key for spec in specs}),

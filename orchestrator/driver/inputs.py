@@ -6,27 +6,49 @@ from pathlib import Path
 
 from orchestrator.data.catalogue import Catalogue
 from orchestrator.data.pixels import pixels
-from orchestrator.driver.plan import Plan
 from orchestrator.errors import UserError
 from orchestrator.study import space
-from orchestrator.training.model_spec import ModelSpec
+from orchestrator.study.backbones import IMAGE_SIZE, probe_of
+from orchestrator.study.recipe import Recipe
+from orchestrator.study.schema import Study
+from orchestrator.terminal import say
+from orchestrator.training.model_spec import ModelSpec, model_spec
 
 log = logging.getLogger(__name__)
 
 
-def fetch_weights(plan: Plan, networks: list[ModelSpec]) -> dict[str, str]:
+def fetch_weights(study: Study, specs: list[ModelSpec]) -> dict[str, str]:
+    """The file for each `weights_key`."""
+    files, missing = _fetched(specs)
+    if missing:
+        raise UserError(_ways_out(study, missing))
+    return files
+
+
+def fetchable(backbones: list[str]) -> list[str]:
+    """Those whose weights can be had. If none can, all, so that the sweep says what to do."""
+    _, missing = _fetched(
+        [model_spec(probe_of(Recipe(model=name, image_size=IMAGE_SIZE))) for name in backbones]
+    )
+    if len(missing) == len(backbones):
+        return backbones
+    for name, cause in missing.items():
+        say(f"Going on without {name}, whose weights cannot be fetched ({cause}).")
+    return [name for name in backbones if name not in missing]
+
+
+def _fetched(specs: list[ModelSpec]) -> tuple[dict[str, str], dict[str, str]]:
+    """The files by key, and for each model whose weights cannot be had, the cause."""
     from orchestrator.training.pretrained import fetch
 
     files, missing = {}, {}
-    for key, net in {net.weights_key: net for net in networks if net.weights_key}.items():
+    for key, spec in {spec.weights_key: spec for spec in specs if spec.weights_key}.items():
         try:
-            files[key] = net.recipe.weights or fetch(net.recipe.model, net.info)
+            files[key] = spec.recipe.weights or fetch(spec.recipe.model, spec.info)
         except Exception as error:  # Each HTTP client on the way has errors of its own.
-            log.warning("No weights for %s", net.recipe.model, exc_info=True)
-            missing[net.recipe.model] = (str(error) or type(error).__name__).splitlines()[0][:200]
-    if missing:
-        raise UserError(_ways_out(plan, missing))
-    return files
+            log.info("No weights for %s", spec.recipe.model, exc_info=True)
+            missing[spec.recipe.model] = (str(error) or type(error).__name__).splitlines()[0][:200]
+    return files, missing
 
 
 def decode_pixels(images: Catalogue, networks: list[ModelSpec]) -> dict[tuple[int | None, str], Path]:
@@ -38,10 +60,10 @@ def decode_pixels(images: Catalogue, networks: list[ModelSpec]) -> dict[tuple[in
     return {(size, preprocess): pixels(images, size, preprocess) for size, preprocess in kinds}
 
 
-def _ways_out(plan: Plan, missing: dict[str, str]) -> str:
+def _ways_out(study: Study, missing: dict[str, str]) -> str:
     ways = ["connect to the internet once (the weights are then kept)"]
     for section in ("compare", "search"):
-        models = space.extremes(getattr(plan.study, section).get("model", []))
+        models = space.extremes(getattr(study, section).get("model", []))
         if others := [model for model in models if model not in missing]:
             ways.append("leave it out with --set " + shlex.quote(f"{section}.model=[{', '.join(others)}]"))
     ways += ["give a file with --set train.weights=FILE", "train without them with --set train.init=scratch"]

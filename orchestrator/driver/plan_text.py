@@ -19,7 +19,9 @@ def print_plan(plan: Plan, every_arm: bool = False) -> None:
     trials, epochs = Counter[Stage](), 0
     for stage in STAGES.values():
         for arm in arms[:1] if stage.winner_only else arms:
-            trials[stage] += (count := stage.count(arm, study))
+            trials[stage] += (
+                count := stage.count(arm, study) * (1 if stage.winner_only else arm.recipe.cohort.folds)
+            )
             epochs += count * max(arm.extremes("epochs"))
     images = min(plan.images, IMAGES_PER_CLASS * plan.classes) if plan.smoke else plan.images
     source = "demo (synthetic leaves)" if study.data.source == "demo" else study.data.source

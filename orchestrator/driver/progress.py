@@ -73,7 +73,7 @@ class View:
             say(f"This study needs about {duration(left)} here. {ways_to_cut(self.queue.study)}")
 
     def _name(self, trial: Trial) -> str:
-        return f"Trial {trial.id} ({self.queue.arms[trial.arm].registered.arm.name}; {trial.stage} {trial.number})"
+        return f"Trial {trial.id} ({self.queue.arms[trial.arm].arm.name}; {trial.label})"
 
     def _ending(self, trial: Trial) -> str:
         if trial.status == "failed":

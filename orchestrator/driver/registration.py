@@ -31,7 +31,9 @@ def split_keys(plan: Plan) -> list[SplitKey]:
         {stage.draw(number) for stage in STAGES.values() for number in range(plan.study.repeats)} | {0}
     )
     cohorts = dict.fromkeys(arm.recipe.cohort for arm, _ in plan.arms)
-    return [SplitKey(cohort, draw) for cohort in cohorts for draw in draws]
+    return [
+        SplitKey(cohort, draw, fold) for cohort in cohorts for draw in draws for fold in range(cohort.folds)
+    ]
 
 
 def match_arms(
@@ -55,7 +57,7 @@ def match_arms(
         before = known.get(key)
         searched = [trial for trial in past.get(before.id, []) if trial.stage is SEARCH] if before else []
         # Format 1 could try a recipe twice. Such trials still count.
-        twice = len(searched) - len({recipe_key(arm, specs, trial.point) for trial in searched})
+        twice = len(searched) - len({(trial.fold, recipe_key(arm, specs, trial.point)) for trial in searched})
         record = ArmRecord(
             id=before.id if before else key,
             name=arm.name,

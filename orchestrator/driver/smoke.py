@@ -31,5 +31,5 @@ def _shrunk(arm: Arm, networks: list[ModelSpec], written: Document) -> tuple[Arm
 def _with(arm: Arm, **settings: int) -> Arm:
     search = {name: dimension for name, dimension in arm.search.items() if name not in settings}
     # Without a dimension left, one with a single choice keeps the search stage.
-    search = search or ({"epochs": [1]} if arm.search else {})
+    search = search | ({"epochs": [1]} if arm.tuning else {})
     return replace(arm, recipe=arm.recipe.replace(**settings), search=search, most_trials=min(arm.trials, 1))

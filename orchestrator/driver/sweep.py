@@ -63,7 +63,7 @@ def _sweep(plan: Plan, ledger: Ledger, started: float) -> Results:
     # While any arm has trials left, each may yet win and so get more.
     needed = [] if queue.done else plan.specs
     # Whatever can refuse the study comes before the ledger takes it as the current one.
-    weights = fetch_weights(plan, needed)
+    weights = fetch_weights(plan.study, needed)
     with ExitStack() as ray:
         # The workers import torch while the images are decoded.
         scratch = ray.enter_context(_ray_for(plan)) if needed else None

@@ -24,6 +24,7 @@ _DEFAULTS_1 = {
     "keys": {"repeats": 3, "final_fit": False, "metric": "accuracy", "sampler": "tpe", "pruner": "halving", "seed": 0},
     "lr": {"transfer": 1e-3, "scratch": 3e-3, "no batch norm": 1e-4, "head": 1e-2, "wide head": 1e-4},
     "head_lr_scale": 10.0,
+    "first_trial": False,
     "weight_decay": {"adamw": 0.01, "sgd": 0.01, "adam": 0.01},
 }  # fmt: skip
 

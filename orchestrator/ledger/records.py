@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 from orchestrator.ledger.stages import Stage
 from orchestrator.metrics import Scores
-from orchestrator.study.recipe import Recipe, ResolvedRecipe
+from orchestrator.study.recipe import AUTO, Recipe, ResolvedRecipe
 from orchestrator.study.schema import Study
 from orchestrator.study.space import Point
 from orchestrator.training.job import Epoch
@@ -30,6 +31,11 @@ class ArmRecord:
     """What a later run must match to go on with this arm."""
 
     @property
+    def screened(self) -> int:
+        """How many backbones `model: auto` tries."""
+        return len(self.search["model"]) if self.recipe.model == AUTO else 0
+
+    @property
     def fixed(self) -> dict[str, Any]:
         """Every setting that is not searched, as a study file writes it."""
         return self.recipe.model_dump(mode="json", exclude=set(self.search))
@@ -47,6 +53,8 @@ class Trial:
     started: float
     sampler: str = ""
     """What really chose its point: `tpe`, `random`, `grid` or `default`. Empty if it took another trial's."""
+    fold: int = 0
+    """Under cross-validation each fold has stages of its own, and `number` counts within it."""
     id: int = 0
     status: Status = "running"
     """`running` also covers a trial that was interrupted and will go on."""
@@ -60,6 +68,8 @@ class Trial:
     """How many epochs a checkpoint holds. Later ones are run again after a crash."""
     scores: dict[str, Scores] = field(default_factory=dict)
     """Of a complete trial, by the set that it was evaluated on. The ledger has the predictions behind each."""
+    pooled: dict[str, dict[str, Scores]] = field(default_factory=dict)
+    """On a repeat's first fold: `scores` over all of its folds together, by those trials' ids."""
     has_model: bool = False
     epochs: list[Epoch] = field(default_factory=list)
 
@@ -71,6 +81,30 @@ class Trial:
     @property
     def test(self) -> Scores:
         return self.scores.get("test", {})
+
+    @property
+    def validation(self) -> Scores:
+        return self.best.validation
+
+    @property
+    def label(self) -> str:
+        """Such as `search 3`, or `repeat 0, fold 2`. Folds count from 1, as in `images.csv`."""
+        return f"{self.stage.name} {self.number}" + f", fold {self.fold + 1}" * (self.recipe.cohort.folds > 1)
+
+
+@dataclass
+class PooledRepeat(Trial):
+    """A repeat of a cross-validation, which has tested every image once. But for its scores, it is its first fold."""
+
+    folds: list[Trial] = field(default_factory=list)
+
+    @staticmethod
+    def key(folds: list[Trial]) -> str:
+        return " ".join(str(trial.id) for trial in folds)
+
+    @property
+    def validation(self) -> Scores:
+        return {name: fmean(trial.validation[name] for trial in self.folds) for name in self.best.validation}
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class Stage:
     explores: bool = False
     """Each trial tries a recipe of its own, and only the best one's model is kept. In the other stages all train
     the recipe that was chosen, and the first one's model is kept."""
+    probes: bool = False
+    """Each trial trains a linear probe on one backbone, in place of the arm's own recipe."""
     trains_on: tuple[str, ...] = ("train",)
     """Parts of the split."""
     own_draw: bool = False
@@ -44,6 +46,7 @@ class Stage:
         return self.name
 
 
+SCREEN = Stage("screen", "screening trial", lambda arm, _: arm.screened, explores=True, probes=True)
 SEARCH = Stage("search", "search trial", lambda arm, _: arm.trials, explores=True, pruned=True)
 REPEAT = Stage("repeat", "repeat", lambda _, study: study.repeats, own_draw=True, tested=True)
 FINAL = Stage(
@@ -62,4 +65,4 @@ ALL_IMAGES = Stage(
     winner_only=True,
     folder="model-untested",
 )
-STAGES = {stage.name: stage for stage in (SEARCH, REPEAT, FINAL, ALL_IMAGES)}
+STAGES = {stage.name: stage for stage in (SCREEN, SEARCH, REPEAT, FINAL, ALL_IMAGES)}

@@ -1,17 +1,18 @@
 """Which trials count, which recipe each arm chose, and how the arms rank."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from orchestrator.ledger.records import ArmRecord, StudyRecord, Trial
+from orchestrator.ledger.records import ArmRecord, PooledRepeat, StudyRecord, Trial
 from orchestrator.ledger.stages import REPEAT, SEARCH, STAGES, Stage
 from orchestrator.metrics import selection_key
 from orchestrator.study.recipe import Recipe
 from orchestrator.study.schema import Study
 
-Ranking = dict[str, list["Standing"]]
+type Ranking = dict[str, list[Standing]]
 """By cohort, in the order listed, with the best arm first."""
 
 
@@ -30,6 +31,10 @@ class Standing:
     """The trials whose models are kept. The one for users to take comes first."""
     scored: list[Trial]
     """What the arm is ranked by: its complete repeats or, without any, its best complete exploring trial."""
+    complete: list[Trial]
+    """The complete repeats. Under cross-validation each stands for all of its folds."""
+    folds: tuple[Standing, ...] = ()
+    """Under cross-validation. `leader`, `chosen` and `models` are then those of the first."""
 
     @property
     def trials(self) -> list[Trial]:
@@ -42,10 +47,6 @@ class Standing:
     @property
     def repeats(self) -> list[Trial]:
         return self.stages[REPEAT]
-
-    @property
-    def complete(self) -> list[Trial]:
-        return [trial for trial in self.repeats if trial.status == "complete"]
 
     @property
     def failed(self) -> int:
@@ -87,23 +88,64 @@ class Standing:
 
     def validation(self, metric: str) -> float:
         """The mean of the best epochs of the trials that the arm is ranked by."""
-        return fmean(trial.best.validation[metric] for trial in self.scored)
+        return fmean(trial.validation[metric] for trial in self.scored)
 
 
 def standing(arm: ArmRecord, trials: list[Trial], study: Study) -> Standing:
     """`trials` are all that the arm ever ran."""
-    wanted = {stage: stage.count(arm, study) for stage in STAGES.values()}
+    folds = range(arm.recipe.cohort.folds)
+    return combined(
+        [fold_standing(arm, [t for t in trials if t.fold == fold], study, fold) for fold in folds]
+    )
+
+
+def combined(folds: list[Standing]) -> Standing:
+    """An arm's standing, from those of its folds."""
+    first, *others = folds
+    if not others:
+        return first
+    complete: list[Trial] = [
+        PooledRepeat(**vars(trials[0]) | {"scores": scores}, folds=trials)
+        for trials in repeats_by_fold(folds)
+        if (scores := trials[0].pooled.get(PooledRepeat.key(trials)))
+    ]
+    # Until a repeat has all its folds, the searches speak for the arm.
+    explored = [
+        fold.chosen for fold in folds if fold.scored and fold.chosen and fold.chosen.status == "complete"
+    ]
+    return replace(
+        first,
+        wanted={stage: sum(fold.wanted[stage] for fold in folds) for stage in first.wanted},
+        stages={stage: [trial for fold in folds for trial in fold.stages[stage]] for stage in first.stages},
+        scored=complete or (explored if len(explored) == len(folds) else []),
+        complete=complete,
+        folds=tuple(folds),
+    )
+
+
+def repeats_by_fold(folds: Sequence[Standing]) -> list[list[Trial]]:
+    """For each repeat that is complete in every fold, its trial in each."""
+    numbered = [{trial.number: trial for trial in fold.complete} for fold in folds]
+    return [[each[n] for each in numbered] for n in numbered[0] if all(n in each for each in numbered)]
+
+
+def fold_standing(arm: ArmRecord, trials: list[Trial], study: Study, fold: int = 0) -> Standing:
+    """From one fold's own trials, so that nothing that other folds saw has a say in its recipe."""
+    wanted = {
+        stage: 0 if fold and stage.winner_only else stage.count(arm, study) for stage in STAGES.values()
+    }
     asked = sorted((trial for trial in trials if trial.number < wanted[trial.stage]), key=lambda t: t.number)
     exploring = [trial for trial in asked if trial.stage.explores]
-    to_explore = sum(count for stage, count in wanted.items() if stage.explores)
     ranked = best_first(exploring, study)
     chosen = leader = ranked[0] if ranked else None
-    if sum(trial.status != "running" for trial in exploring) < to_explore:
+    ended = sum(trial.status != "running" for trial in exploring)
+    if not chosen and ended and ended >= next(count for count in wanted.values() if count):
+        # All of the first stage failed, which leaves the later ones nothing to go on.
+        wanted = {stage: sum(trial.stage is stage for trial in exploring) for stage in wanted}
+    elif ended < sum(count for stage, count in wanted.items() if stage.explores):
         # A time limit has the best recipe so far repeated. That stands until the search is over.
         repeated = [trial.point for trial in asked if trial.stage is REPEAT and trial.status != "failed"]
         chosen = next((trial for trial in ranked if trial.point in repeated), chosen)
-    elif to_explore and not chosen:
-        wanted = {stage: count * stage.explores for stage, count in wanted.items()}
     point = chosen.point if chosen else {}
     stages = {
         stage: [trial for trial in asked if trial.stage is stage and (stage.explores or trial.point == point)]
@@ -117,7 +159,7 @@ def standing(arm: ArmRecord, trials: list[Trial], study: Study) -> Standing:
     earlier = [trial for trial in reversed(trials) if trial.status == "complete"]
     stand_ins = [] if refuted else [*ranked, *stages[REPEAT], *exploring, *earlier]
     return Standing(
-        arm, wanted, stages, leader, chosen, _models(stages, stand_ins), complete or best_explored
+        arm, wanted, stages, leader, chosen, _models(stages, stand_ins), complete or best_explored, complete
     )
 
 

@@ -17,7 +17,15 @@ from orchestrator.data.splits import Split, SplitKey
 from orchestrator.errors import UserError
 from orchestrator.files import replacing
 from orchestrator.ledger.migrations import FORMAT_VERSION, migrate
-from orchestrator.ledger.records import ArmRecord, DataRecord, Description, ImageRecords, StudyRecord, Trial
+from orchestrator.ledger.records import (
+    ArmRecord,
+    DataRecord,
+    Description,
+    ImageRecords,
+    PooledRepeat,
+    StudyRecord,
+    Trial,
+)
 from orchestrator.ledger.stages import STAGES
 from orchestrator.metrics import Predictions
 from orchestrator.study.cohort import Cohort
@@ -149,11 +157,25 @@ class Ledger:
         return found
 
     def parts(self, study: StudyRecord) -> dict[str, Split]:
-        """Each of the study's cohorts by its label, with the split that its search trials have."""
+        """Each of the study's cohorts by its label, with the split of its search trials in the first fold."""
+        return {label: folds[0] for label, folds in self.folds(study).items()}
+
+    def folds(self, study: StudyRecord) -> dict[str, list[Split]]:
+        """As `parts`, for every fold."""
         splits = self.splits(study.settings.seed)[study.data.fingerprint]
-        return {arm.cohort: splits[SplitKey(arm.recipe.cohort)] for arm in study.arms}
+        cohorts = {arm.cohort: arm.recipe.cohort for arm in study.arms}
+        return {
+            label: [splits[SplitKey(cohort, 0, fold)] for fold in range(cohort.folds)]
+            for label, cohort in cohorts.items()
+        }
 
     def predictions(self, trial: Trial, name: str = "test") -> Predictions:
+        if isinstance(trial, PooledRepeat):
+            folds = [vars(self.predictions(fold, name)) for fold in trial.folds]
+            order = np.argsort(np.concatenate([fold["rows"] for fold in folds]), kind="stable")
+            return Predictions(
+                **{key: np.concatenate([fold[key] for fold in folds])[order] for key in folds[0]}
+            )
         packed = self._one("SELECT arrays FROM predictions WHERE trial = ? AND name = ?", trial.id, name)
         return Predictions(**np.load(io.BytesIO(packed)))
 

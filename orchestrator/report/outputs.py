@@ -31,7 +31,7 @@ def write_outputs(ledger: Ledger, study: StudyRecord) -> Results:
     trials = pd.DataFrame(trial_rows(arms), columns=TRIAL_COLUMNS).astype({"best_epoch": "Int64"})
     write_csv(summary, out / "summary.csv")
     write_csv(trials, out / "trials.csv")
-    images = image_columns(ledger.images(study.data.fingerprint), ledger.parts(study))
+    images = image_columns(ledger.images(study.data.fingerprint), ledger.folds(study))
     write_csv(pd.DataFrame(images), out / "images.csv")
     for name in {stage.folder for stage in STAGES.values()}:
         if not (trial := best and best.model_for(name)):

@@ -3,6 +3,9 @@
 from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
+
+from orchestrator.data.splits import TEST as TEST_PART
 from orchestrator.data.splits import Split
 from orchestrator.ledger.records import ImageRecords, Trial
 from orchestrator.ledger.standings import Standing
@@ -33,7 +36,7 @@ def final_scores(trial: Trial) -> Scores:
     """The scores of the trial's best epoch, under the names of their columns. Only a complete trial has any."""
     if trial.status != "complete":
         return {}
-    sets = {"val": trial.best.validation} | {k: v for k, v in trial.scores.items() if k != "validation"}
+    sets = {"val": trial.validation} | {k: v for k, v in trial.scores.items() if k != "validation"}
     return {f"{prefix}_{name}": value for prefix, found in sets.items() for name, value in found.items()}
 
 
@@ -111,7 +114,16 @@ def arm_figures(arm: Standing) -> dict[str, float | None]:
     }
 
 
-def image_columns(images: ImageRecords, splits: dict[str, Split]) -> dict[str, list[Any]]:
+def _part_names(folds: list[Split]) -> list[Any]:
+    """Each image's part or, under cross-validation, the fold that tests it."""
+    return (
+        folds[0].names()
+        if len(folds) == 1
+        else (np.argmax([fold.parts == TEST_PART for fold in folds], 0) + 1).tolist()
+    )
+
+
+def image_columns(images: ImageRecords, splits: dict[str, list[Split]]) -> dict[str, list[Any]]:
     paths, labels, reasons = ([item[column] for item in images.excluded] for column in range(3))
     blanks = [""] * len(paths)
     return {
@@ -119,5 +131,5 @@ def image_columns(images: ImageRecords, splits: dict[str, Split]) -> dict[str, l
         "label": [images.classes[label] for label in images.labels] + labels,
         "group": [*images.groups, *blanks],
         "excluded": [""] * len(images.paths) + reasons,
-        **{cohort: split.names() + blanks for cohort, split in splits.items()},
+        **{cohort: _part_names(folds) + blanks for cohort, folds in splits.items()},
     }

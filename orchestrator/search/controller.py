@@ -6,14 +6,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from orchestrator.errors import UserError
 from orchestrator.files import without_home
 from orchestrator.ledger.checkpoints import Checkpoints
 from orchestrator.ledger.models import ModelCard, model_folder, read_card, remove_model, write_model
-from orchestrator.ledger.records import Trial
-from orchestrator.ledger.standings import Standing
+from orchestrator.ledger.records import PooledRepeat, Trial
+from orchestrator.ledger.standings import Standing, repeats_by_fold
 from orchestrator.ledger.store import Ledger
 from orchestrator.metrics import SelectionKey, scores
 from orchestrator.search.jobs import PreparedInputs
@@ -38,8 +38,10 @@ class TrialController:
         self.heard, self.checkpoint_seconds = False, _checkpoint_seconds()
         self.smoke = bool((described := ledger.description()) and described.smoke)
         # A crash may have come between a trial's end and the tidying that follows it.
-        for state in queue.arms.values():
+        for state in queue.states:
             self._drop_spare_models(state)
+        for arm in queue.arms:
+            self._pool_folds(arm)
         waiting = {trial.id for trial in queue.waiting}
         for trial in ledger.trials():
             if trial.id not in waiting:
@@ -51,7 +53,7 @@ class TrialController:
         """The next trial, entered in the ledger, and its job."""
         if not (trial := self.queue.next_trial()):
             return None
-        state = self.queue.arms[trial.arm]
+        state = self.queue.state_of(trial)
         trial.safe_epochs, checkpoint = self.checkpoints.load(trial)
         del trial.epochs[trial.safe_epochs :]
         self._mark_best(trial)
@@ -73,7 +75,7 @@ class TrialController:
 
     def hear(self, trial: Trial, update: Update) -> bool:
         """Record a worker's update. Returns whether the trial is to go on."""
-        state, self.heard = self.queue.arms[trial.arm], True
+        state, self.heard = self.queue.state_of(trial), True
         trial.epochs += update.epochs
         trial.seconds += update.seconds
         self._mark_best(trial)
@@ -124,7 +126,7 @@ class TrialController:
         labels, catalogue = self.inputs.labels, self.inputs.catalogue
         trial.scores = {name: scores(labels[said.rows], said) for name, said in outcome.predictions.items()}
         if outcome.model:
-            code = state.registered.recipe_at(trial.point).code
+            code = state.registered.recipe_at(trial.point, trial.stage).code
             card = ModelCard(
                 classes=list(catalogue.classes),
                 recipe=trial.recipe.replace(
@@ -151,6 +153,21 @@ class TrialController:
                 state.search.tell(trial)
         self.queue.refresh(state)
         self._drop_spare_models(state)
+        self._pool_folds(trial.arm)
+
+    def _pool_folds(self, arm: str) -> None:
+        """Score each repeat that has all its folds on their test predictions together."""
+        folds = [state.standing for state in self.queue.folds[arm]]
+        for trials in repeats_by_fold(folds) if len(folds) > 1 else ():
+            if (key := PooledRepeat.key(trials)) not in trials[0].pooled:
+                said = self.ledger.predictions(PooledRepeat(**vars(trials[0]), folds=trials))
+                # Every fold has scored the other sets whole.
+                means = {
+                    name: {metric: fmean(trial.scores[name][metric] for trial in trials) for metric in found}
+                    for name, found in trials[0].scores.items()
+                }
+                trials[0].pooled[key] = means | {"test": scores(self.inputs.labels[said.rows], said)}
+                self.ledger.save(trials[0])
 
     def _drop_spare_models(self, state: ArmState) -> None:
         """An arm keeps the models that its standing names and, while it searches, that of the trial in the lead."""
@@ -165,6 +182,8 @@ class TrialController:
     def _model_bar(self, state: ArmState, trial: Trial) -> SelectionKey | None:
         """What the trial must beat for its weights to be worth sending back."""
         arm = state.standing
+        if trial.fold:
+            return None
         held = [kept for kept in arm.models if kept.status == "complete"]
         if not trial.stage.explores:
             earlier = arm.stages[trial.stage]

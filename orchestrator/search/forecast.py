@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from orchestrator.ledger.records import Trial
-from orchestrator.search.queue import ArmState, TrialQueue
+from orchestrator.search.jobs import RegisteredArm
+from orchestrator.search.queue import TrialQueue
 from orchestrator.training.job import Update
 
 RATE_WINDOW_SECONDS = 20
@@ -34,7 +35,7 @@ class Forecast:
                 self.recent.popleft()
 
     def epochs_done(self, trial: Trial) -> float:
-        size = self.queue.arms[trial.arm].registered.training_images
+        size = self.queue.arms[trial.arm].training_images
         return len(trial.epochs) + min(self.into_epoch[trial.id] / size, 0.99)
 
     def images_per_second(self) -> float | None:
@@ -51,7 +52,7 @@ class Forecast:
             return None
         per_byte = fmean(pace / _weight(arms[arm]) for arm, pace in paces.items())
         work = sum(
-            epochs * arms[arm].registered.training_images * paces.get(arm, per_byte * _weight(arms[arm]))
+            epochs * arms[arm].training_images * paces.get(arm, per_byte * _weight(arms[arm]))
             for arm, epochs in self._epochs_left()
         )
         left = work / max(self.queue.slots, 1)
@@ -61,15 +62,15 @@ class Forecast:
         """An arm's id and a number of epochs, for each trial that has begun and each stage's trials to come."""
         for trial in (*self.queue.running.values(), *self.queue.waiting):
             yield trial.arm, trial.recipe.epochs - self.epochs_done(trial)
+        standings = {arm.arm.id: arm for arm in self.queue.standings}
         usual = 1 if self.queue.study.pruner == "none" else USUAL_SHARE_RUN
         for (arm, stage), count in self.queue.unstarted().items():
-            state = self.queue.arms[arm]
             shares = [
-                len(t.epochs) / t.recipe.epochs for t in state.standing.stages[stage] if t.status != "running"
+                len(t.epochs) / t.recipe.epochs for t in standings[arm].stages[stage] if t.status != "running"
             ]
             share = fmean([usual if stage.pruned else 1] * 3 + shares)
-            yield arm, count * share * fmean(state.registered.arm.extremes("epochs"))
+            yield arm, count * share * fmean(self.queue.arms[arm].arm.extremes("epochs"))
 
 
-def _weight(state: ArmState) -> float:
-    return fmean(net.info.activation_bytes for net in state.registered.specs)
+def _weight(arm: RegisteredArm) -> float:
+    return fmean(net.info.activation_bytes for net in arm.specs)

@@ -12,6 +12,7 @@ from orchestrator.data.catalogue import Catalogue
 from orchestrator.data.splits import Split, SplitKey
 from orchestrator.hashing import key_of
 from orchestrator.ledger.records import ArmRecord, Trial
+from orchestrator.ledger.stages import Stage
 from orchestrator.study.arms import Arm
 from orchestrator.study.recipe import ResolvedRecipe
 from orchestrator.study.space import Point
@@ -27,8 +28,11 @@ class RegisteredArm:
     training_images: int
     ranks: int = 1
 
-    def recipe_at(self, point: Point) -> ResolvedRecipe:
-        recipe = spec_at(self.arm, self.specs, point).recipe
+    def spec_at(self, point: Point, stage: Stage) -> ModelSpec:
+        return spec_at(self.arm, self.specs, point, stage.probes)
+
+    def recipe_at(self, point: Point, stage: Stage) -> ResolvedRecipe:
+        recipe = self.spec_at(point, stage).recipe
         most = self.record.micro_batch if recipe.micro_batch == "auto" else recipe.micro_batch
         share = max(2, math.ceil(recipe.batch_size / self.ranks))
         return ResolvedRecipe.model_validate(recipe.model_dump() | {"micro_batch": min(most, share)})
@@ -59,10 +63,10 @@ class PreparedInputs:
         return self.catalogue.labels.astype(np.int64)
 
     def job(self, arm: RegisteredArm, trial: Trial, **orders: Any) -> Job:
-        spec, stage = spec_at(arm.arm, arm.specs, trial.point), trial.stage
+        spec, stage = arm.spec_at(trial.point, trial.stage), trial.stage
         # The user's files may have moved since the trial began.
         recipe = trial.recipe.replace(**spec.recipe.model_dump(include={"weights", *spec.recipe.code}))
-        split = self.splits[SplitKey(recipe.cohort, stage.draw(trial.number))]
+        split = self.splits[SplitKey(recipe.cohort, stage.draw(trial.number), trial.fold)]
         return Job(
             recipe=recipe,
             seed=trial.seed,

@@ -5,7 +5,6 @@ import math
 import random
 import sys
 from collections.abc import Iterator
-from functools import partial
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
@@ -19,7 +18,7 @@ from orchestrator.study.arms import MAX_GRID, Arm
 from orchestrator.study.schema import Study
 from orchestrator.study.space import Dimension, Point
 from orchestrator.training.job import Epoch
-from orchestrator.training.model_spec import ModelSpec
+from orchestrator.training.model_spec import ModelSpec, spec_at
 
 log = logging.getLogger(__name__)
 STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
@@ -39,14 +38,17 @@ def first_judged_epoch(epochs: int) -> int:
 
 class Search:
     def __init__(self, study: Study, arm: Arm, specs: list[ModelSpec], past: list[Trial]) -> None:
-        self.settings, self.arm, self.key = study, arm, partial(recipe_key, arm, specs)
-        self.space = {name: _distribution(dimension) for name, dimension in arm.search.items()}
+        self.settings, self.arm, self.specs = study, arm, specs
+        self.key = lambda point: recipe_key(arm, specs, self._tuned(point))
+        self.space = {name: _distribution(dimension) for name, dimension in arm.tuning.items()}
         # Hyperband derives a trial's bracket from the study's name, so it must not be a random one.
         self.optuna = optuna.create_study(study_name="arm", direction="maximize", pruner=self._pruner())
         self.open: dict[int, optuna.Trial] = {}
         self.reported: dict[int, int] = {}
         self.tried: set[str] = set()
         self.ended = 0
+        self.chosen: Point = {}
+        """What screening has settled."""
         self.untried = (point for point in self._shuffled_grid() if self.key(point) not in self.tried)
         for trial in past:
             self._open(trial.number, trial.point)
@@ -62,8 +64,12 @@ class Search:
         sampler, seed = self.settings.sampler, seed_of("sampler", self.settings.seed, number)
         if sampler == "grid":
             return self._open(number, next(self.untried)), "grid"
+        if not number and self.arm.defaults.first_trial and (usual := self._default_point()):
+            self.optuna.enqueue_trial(usual)
+            sampler = "default" if len(usual) == len(self.space) else sampler
         tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
         self.optuna.sampler = tpe if sampler == "tpe" else optuna.samplers.RandomSampler(seed)
+        unguided = sampler == "tpe" and self.ended < RANDOM_TRIALS
         for _ in range(DRAWS):
             asked = self.optuna.ask(self.space)
             point = {
@@ -71,7 +77,7 @@ class Search:
                 for name, value in asked.params.items()
             }
             if self.key(point) not in self.tried:
-                return self._open(number, point, asked), sampler if self.ended >= RANDOM_TRIALS else "random"
+                return self._open(number, point, asked), "random" if unguided else sampler
             self.optuna.tell(asked, state=TrialState.FAIL)  # Samplers and pruners ignore those.
         return self._open(number, next(self.untried, point)), "random"
 
@@ -100,10 +106,27 @@ class Search:
 
     def _open(self, number: int, point: Point, asked: optuna.Trial | None = None) -> Point:
         if not asked:
-            self.optuna.enqueue_trial(point)
+            self.optuna.enqueue_trial(self._tuned(point))
         self.open[number] = asked or self.optuna.ask(self.space)
         self.tried.add(self.key(point))
         return point
+
+    def _tuned(self, point: Point) -> Point:
+        """Without the backbone that screening chose, which is the same for the whole search."""
+        return {name: point[name] for name in self.space}
+
+    def _default_point(self) -> Point:
+        """Where the space holds the default of each setting, as far as it does."""
+        usual = self.arm.defaults.recipe
+        point = space.point_of(self.arm.tuning, usual.model_dump(mode="json"))
+        # Rates that are left open follow from the network, so they come second.
+        return (
+            space.point_of(
+                self.arm.tuning,
+                spec_at(self.arm, self.specs, self.chosen | point).recipe.model_dump(mode="json"),
+            )
+            | point
+        )
 
     def _value(self, epoch: Epoch) -> float:
         """Optuna takes one number, so the loss that breaks ties goes far behind the decimal point."""
@@ -123,11 +146,11 @@ class Search:
 
     def _shuffled_grid(self) -> Iterator[Point]:
         """Shuffled, so that a grid cut short is spread over the space and the pruner meets no steady trend."""
-        if (points := space.grid_size(self.arm.search)) <= sys.maxsize:
+        if (points := space.grid_size(self.arm.tuning)) <= sys.maxsize:
             for position in random.Random(self.settings.seed).sample(
                 range(int(points)), int(min(points, MAX_GRID))
             ):
-                yield space.grid_point(self.arm.search, position)
+                yield space.grid_point(self.arm.tuning, position)
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:

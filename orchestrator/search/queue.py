@@ -8,7 +8,7 @@ from statistics import fmean, median_high
 from orchestrator.hashing import seed_of
 from orchestrator.ledger.records import Trial
 from orchestrator.ledger.stages import REPEAT, Stage
-from orchestrator.ledger.standings import Standing, rank, standing, winner
+from orchestrator.ledger.standings import Standing, best_first, combined, fold_standing, rank, winner
 from orchestrator.search.jobs import RegisteredArm
 from orchestrator.search.optuna_search import Search
 from orchestrator.study.schema import Study
@@ -20,9 +20,10 @@ HURRY_MARGIN = 1.5
 
 @dataclass
 class ArmState:
-    """An arm while it runs."""
+    """An arm while it runs or, under cross-validation, one of its folds."""
 
     registered: RegisteredArm
+    fold: int
     trials: list[Trial]
     """All that it ever ran."""
     standing: Standing
@@ -39,14 +40,27 @@ class TrialQueue:
         deadline: float | None,
     ) -> None:
         self.study, self.slots, self.deadline = study, slots, deadline
-        self.arms = {arm.record.id: self._arm_state(arm, past.get(arm.record.id, [])) for arm in arms}
+        self.arms = {arm.record.id: arm for arm in arms}
+        self.folds = {
+            key: [
+                self._arm_state(arm, fold, past.get(key, [])) for fold in range(arm.arm.recipe.cohort.folds)
+            ]
+            for key, arm in self.arms.items()
+        }
         begun = [trial for arm in self.standings for trial in arm.trials if trial.status == "running"]
         self.waiting = deque(sorted(begun, key=lambda trial: trial.stage.explores))
         self.running: dict[int, Trial] = {}
 
     @property
     def standings(self) -> list[Standing]:
-        return [state.standing for state in self.arms.values()]
+        return [combined([state.standing for state in folds]) for folds in self.folds.values()]
+
+    @property
+    def states(self) -> list[ArmState]:
+        return [state for folds in self.folds.values() for state in folds]
+
+    def state_of(self, trial: Trial) -> ArmState:
+        return self.folds[trial.arm][trial.fold]
 
     @property
     def out_of_time(self) -> bool:
@@ -97,26 +111,31 @@ class TrialQueue:
             return None
         if self.waiting:
             return self.waiting.popleft()
-        busy = Counter(trial.arm for trial in self.running.values())
+        busy = Counter((trial.arm, trial.fold) for trial in self.running.values())
 
         def place(turn: tuple[ArmState, Stage]) -> tuple[bool, int, int]:
             arm, stage = turn[0].standing, turn[1]
-            return stage.explores or bool(arm.repeats), busy[arm.arm.id], len(arm.trials)
+            return stage.explores or bool(arm.repeats), busy[arm.arm.id, turn[0].fold], len(arm.trials)
 
         turn = min(self._turns(), key=place, default=None)
         return self._new_trial(*turn) if turn else None
 
     def refresh(self, state: ArmState) -> None:
-        state.standing = standing(state.registered.record, state.trials, self.study)
+        state.standing = fold_standing(state.registered.record, state.trials, self.study, state.fold)
 
-    def _arm_state(self, arm: RegisteredArm, trials: list[Trial]) -> ArmState:
+    def _arm_state(self, arm: RegisteredArm, fold: int, past: list[Trial]) -> ArmState:
+        trials = [trial for trial in past if trial.fold == fold]
         for trial in trials:
             if is_machine_fault(trial.error):
                 trial.status, trial.error, trial.ended = "running", "", None
-        now = standing(arm.record, trials, self.study)
+        now = fold_standing(arm.record, trials, self.study, fold)
         # An arm that has nothing left to search is spared the replay.
         return ArmState(
-            arm, trials, now, Search(self.study, arm.arm, arm.specs, [] if now.explored else now.searches)
+            arm,
+            fold,
+            trials,
+            now,
+            Search(self.study, arm.arm, arm.specs, [] if now.explored else now.searches),
         )
 
     def _turns(self) -> list[tuple[ArmState, Stage]]:
@@ -124,9 +143,9 @@ class TrialQueue:
         arms, hurry = self.standings, self._in_a_hurry()
         best = winner(rank(arms, self.study.metric)) if all(arm.finished for arm in arms) else None
         turns = []
-        for state in self.arms.values():
+        for state in self.states:
             arm = state.standing
-            wins = bool(best and best.arm is arm.arm and arm.complete)
+            wins = bool(best and best.arm is arm.arm and best.complete)
             stage = next((at for at in arm.stages if arm.left(at) and (wins or not at.winner_only)), None)
             if hurry and arm.chosen and not arm.repeats and arm.wanted[REPEAT]:
                 stage = REPEAT
@@ -135,7 +154,11 @@ class TrialQueue:
         return turns
 
     def _in_a_hurry(self) -> bool:
-        needs = [arm.chosen.seconds for arm in self.standings if arm.chosen and not arm.repeats]
+        needs = [
+            arm.chosen.seconds
+            for arm in (state.standing for state in self.states)
+            if arm.chosen and not arm.repeats
+        ]
         if self.deadline is None or not needs:
             return False
         # A search trial started now would delay the repeats by its own length.
@@ -145,17 +168,22 @@ class TrialQueue:
     def _new_trial(self, state: ArmState, stage: Stage) -> Trial:
         arm = state.standing
         number = min(set(range(arm.wanted[stage])) - {trial.number for trial in arm.stages[stage]})
-        point, sampler = (
-            state.search.ask(number) if stage.explores else (arm.chosen.point if arm.chosen else {}, "")
-        )
-        seed, recipe = seed_of(stage.name, self.study.seed, number), state.registered.recipe_at(point)
+        point, sampler = arm.chosen.point if arm.chosen else {}, ""
+        if stage.probes:
+            point = {"model": number}
+        elif stage.explores:
+            screened = best_first([trial for trial in arm.trials if trial.stage.probes], self.study)
+            state.search.chosen = screened[0].point if screened else {}
+            point, sampler = state.search.ask(number)
+            point |= state.search.chosen
+        seed, recipe = seed_of(stage.name, self.study.seed, number), state.registered.recipe_at(point, stage)
         if not stage.validated and (recipe.patience or recipe.schedule != "cosine"):
             # Nothing will pick its best epoch, and only a cosine that runs to its end settles by itself.
             recipe = recipe.replace(
                 epochs=median_high(trial.best.epoch for trial in arm.complete), patience=None
             )
         state.trials.append(
-            trial := Trial(arm.arm.id, stage, number, seed, point, recipe, time.time(), sampler)
+            trial := Trial(arm.arm.id, stage, number, seed, point, recipe, time.time(), sampler, state.fold)
         )
         self.refresh(state)
         return trial

@@ -7,10 +7,11 @@ from typing import Any
 
 from orchestrator.hashing import key_of
 from orchestrator.study import space
+from orchestrator.study.backbones import BACKBONES, IMAGE_SIZE, probe_of
 from orchestrator.study.defaults import Defaults
 from orchestrator.study.document import SECTIONS, Document, Place
 from orchestrator.study.overrides import picks
-from orchestrator.study.recipe import CONDITIONS, STRUCTURAL, Recipe, shown_apart
+from orchestrator.study.recipe import AUTO, CONDITIONS, STRUCTURAL, Recipe, shown_apart
 from orchestrator.study.schema import Study
 from orchestrator.study.space import Dimension
 
@@ -37,13 +38,29 @@ class Arm:
     """How many different recipes the search space holds, if that is known to be fewer."""
 
     @property
+    def screened(self) -> int:
+        """How many backbones `model: auto` tries. They stand under `model` in the search space."""
+        return int(space.size(self.search["model"])) if self.recipe.model == AUTO else 0
+
+    @property
+    def tuning(self) -> dict[str, Dimension]:
+        """The part of the search space that is left to the search trials."""
+        return {name: span for name, span in self.search.items() if not (name == "model" and self.screened)}
+
+    @property
     def trials(self) -> int:
         return int(min(self.most_trials, self.recipes))
 
     def variants(self) -> list[Recipe]:
-        """One recipe for each network and each kind of pixels that this arm's trials may need."""
+        """One recipe for each network and each kind of pixels that this arm's trials may need, probes last."""
         varied = {name: space.values(self.search[name]) for name in STRUCTURAL if name in self.search}
-        return [self.recipe.replace(**settings) for settings in _combinations(varied)]
+        recipes = [self.recipe.replace(**settings) for settings in _combinations(varied)]
+        # Screening has the first of each other searched value.
+        return recipes + (
+            [probe_of(recipe) for recipe in recipes[:: len(recipes) // self.screened]]
+            if self.screened
+            else []
+        )
 
     def extremes(self, setting: str) -> list[Any]:
         """The values that bound what `setting` can be in this arm."""
@@ -118,6 +135,16 @@ def _arm(study: Study, written: Document, compared: dict[str, Any], defaults: De
                     search.pop(name, None)
                     (fixed if section == "train" else search)[name] = value
                     places[name] = (*place, section, name)
+    if AUTO in space.extremes(search.get("model", [])):
+        raise written.error(places["model"], "auto makes a choice of its own. Put it under train or compare.")
+    if fixed.get("model") == AUTO:
+        for name in ("init", "weights", "separable"):
+            if name in search or (name in fixed and fixed[name] != getattr(Recipe(), name)):
+                raise written.error(
+                    places[name], f"model: auto picks among pretrained networks. Remove {name}."
+                )
+        search["model"] = list(defaults.backbones or [BACKBONES[0].name])
+        fixed["image_size"] = fixed.get("image_size") or IMAGE_SIZE
     name = ", ".join(f"{key}={shown_apart(value, study.compare[key])}" for key, value in compared.items())
     return Arm(name or "default", compared, defaults.recipe.replace(**fixed), search, places, defaults)
 
@@ -140,8 +167,8 @@ def _trials(study: Study, written: Document, arm: Arm) -> int:
     if math.prod(space.size(arm.search[name]) for name in structural) > MAX_VARIANTS:
         problem = f"searching {', '.join(structural)} needs over {MAX_VARIANTS} networks or image caches. List a few."
         raise written.error(arm.places[structural[-1]], problem)
-    if not arm.search:
-        if not study.repeats:
+    if not arm.tuning:
+        if not study.repeats and not arm.screened:
             raise written.error(("repeats",), "with no search and no repeats there is nothing to run")
         return 0
     if study.sampler != "grid":
@@ -150,6 +177,6 @@ def _trials(study: Study, written: Document, arm: Arm) -> int:
         if math.isinf(space.size(dimension)):
             problem = f"a grid cannot walk the range of {name}. Give it a step, or a list."
             raise written.error(arm.places[name], problem)
-    if (points := int(space.grid_size(arm.search))) > MAX_GRID:
+    if (points := int(space.grid_size(arm.tuning))) > MAX_GRID:
         raise written.error(("search",), f"the grid has over {MAX_GRID:,} points, which is the limit")
     return min(study.trials or points, points)

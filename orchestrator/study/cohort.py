@@ -4,13 +4,19 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+MAX_FOLDS = 100
+
 
 def normal_split(value: object) -> str:
     """`80/20`, `80-20`, `80:20`, `0.8` and `[80, 20]` all become `80/20`."""
     text = "/".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip().lower()
     if text == "given":
         return text
-    advice = "write train/test such as 80/20, train/validation/test such as 70/10/20, or given"
+    if found := re.fullmatch(r"([0-9]{1,9})[ -]?folds?", text):
+        if not 2 <= int(found[1]) <= MAX_FOLDS:
+            raise ValueError(f"cross-validation takes from 2 to {MAX_FOLDS} folds")
+        return f"{int(found[1])}-fold"
+    advice = "write train/test such as 80/20, train/validation/test such as 70/10/20, 5-fold, or given"
     parts = [part.strip(" %") for part in re.split(r"[/:-]", text)]
     if len(parts) > 3 or not all(re.fullmatch(r"[0-9]*\.?[0-9]+", part) for part in parts):
         raise ValueError(advice)
@@ -36,8 +42,13 @@ class Cohort:
 
     @property
     def shares(self) -> tuple[float, ...]:
-        """Fractions of all images: (train, test) or (train, validation, test). Empty for `given`."""
-        return () if self.split == "given" else tuple(float(part) / 100 for part in self.split.split("/"))
+        """Fractions of all images: (train, test) or (train, validation, test). Empty for other splits."""
+        return tuple(float(part) / 100 for part in self.split.split("/")) if "/" in self.split else ()
+
+    @property
+    def folds(self) -> int:
+        """Into how many test sets cross-validation deals the images. Any other split has one."""
+        return int(self.split.removesuffix("-fold")) if self.split.endswith("-fold") else 1
 
     @property
     def label(self) -> str:

@@ -27,6 +27,11 @@ class Defaults(Settings):
     """At their default rates, the first two shrink a weight equally fast. Adam adds the decay to the gradient and
     then rescales that, so any amount would wipe out the weights whose gradients are small."""
 
+    first_trial: bool = True
+    """Whether a search begins with the default recipe."""
+    backbones: tuple[str, ...] = ()
+    """What `model: auto` screens. It is fitted to the hardware on which a folder first uses it."""
+
     def for_data(self, has_parts: bool) -> Self:
         """Data that comes in parts is split as given."""
         return self.model_copy(update={"recipe": self.recipe.replace(split="given")}) if has_parts else self

@@ -90,6 +90,10 @@ def from_file(file: Path) -> Document:
             text = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}") from None
+    return from_text(text, file)
+
+
+def from_text(text: bytes, file: Path) -> Document:
     if len(text) > MAX_BYTES:
         raise UserError(f"{file} is over the limit of {MAX_BYTES:,} bytes for a study file.")
     content, lines = _parse(text, str(file))

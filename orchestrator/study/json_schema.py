@@ -4,7 +4,14 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from orchestrator.study.recipe import AUGMENTATIONS, COHORT_SETTINGS, EVERYDAY_NAMES, PREPROCESSORS, Recipe
+from orchestrator.study.recipe import (
+    AUGMENTATIONS,
+    AUTO,
+    COHORT_SETTINGS,
+    EVERYDAY_NAMES,
+    PREPROCESSORS,
+    Recipe,
+)
 from orchestrator.study.schema import Study
 from orchestrator.study.source import NAMED_SETS
 from orchestrator.study.space import Range
@@ -17,8 +24,8 @@ def json_schema() -> Schema:
     _, generated = models_json_schema([(model, "validation") for model in (Study, Recipe, Range)])
     models = _plain(generated["$defs"])
     study, settings = models.pop("Study"), models.pop("Recipe")["properties"]
-    settings["model"]["examples"] = list(EVERYDAY_NAMES.values())
-    settings["split"] |= {"type": ["string", "number"], "examples": ["80/20", "70/10/20", "given"]}
+    settings["model"]["examples"] = [AUTO, *EVERYDAY_NAMES.values()]
+    settings["split"] |= {"type": ["string", "number"], "examples": ["80/20", "70/10/20", "5-fold", "given"]}
     settings["preprocess"]["anyOf"] = [{"enum": list(PREPROCESSORS)}, {"pattern": r"\.py:\w+$"}]
     settings["augment"]["anyOf"] = [{"enum": list(AUGMENTATIONS)}, _named("Augmentation")]
     lists = {name: {"type": "array", "items": _named(name), "minItems": 1} for name in settings}
@@ -37,6 +44,10 @@ def json_schema() -> Schema:
     models["Override"]["properties"]["when"] = _named("compare")
     study["properties"] |= {section: _named(section) for section in sections} | {
         "data": {"anyOf": [{"type": "string", "examples": list(NAMED_SETS)}, _named("DataSpec")]},
+        "external": {
+            "type": "object",
+            "additionalProperties": {"anyOf": [{"type": "string"}, _named("DataSpec")]},
+        },
         "time_limit": {"type": ["string", "null"], "examples": ["45m", "8h"]},
     }
     for key in ("classes", "tables"):

@@ -20,6 +20,7 @@ from orchestrator.study.space import Dimension, Range, size, value_at
 StudySource = str | Path | Mapping[str, Any]
 _MAPPINGS: dict[object, type[BaseModel]] = {
     "data": DataSpec,
+    "external": DataSpec,
     "resources": Resources,
     "overrides": Override,
     "augment": Augmentation,
@@ -35,15 +36,19 @@ def bundled() -> dict[str, Path]:
     return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
 
 
-def open_study(source: StudySource, data: Any = None, assignments: Sequence[str] = ()) -> Document:
-    if isinstance(source, Mapping):
+def open_study(source: StudySource | Document, data: Any = None, assignments: Sequence[str] = ()) -> Document:
+    if isinstance(source, Document):
+        written = source
+    elif isinstance(source, Mapping):
         written = document.from_mapping(source)
     elif (file := Path(source).expanduser()).is_file():
         written = document.from_file(file)
     elif str(source) in bundled():
         written = document.from_file(bundled()[str(source)])
     else:
-        raise UserError(f"No study file at {source}. Give a YAML file, or one of: {', '.join(bundled())}.")
+        raise UserError(
+            f"No study file at {source}. Give a YAML file, a folder of photos, or one of: {', '.join(bundled())}."
+        )
     if data is not None:
         value = document.from_mapping(data).content if isinstance(data, Mapping) else str(data)
         written.put(("data",), value, "--data")
@@ -63,6 +68,10 @@ def read_study(written: Document, defaults: Defaults | None = None) -> Study:
     return study.model_copy(
         update={
             "data": data,
+            "external": {
+                name: spec.anchored(written.folder(("external", name)))
+                for name, spec in study.external.items()
+            },
             "train": _section(written, ("train",), study.train, _value),
             "compare": _section(written, ("compare",), study.compare, _choices),
             "search": _section(written, ("search",), study.search, _dimension),

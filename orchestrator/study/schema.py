@@ -28,6 +28,12 @@ def _folder_name(name: str) -> str:
     return name
 
 
+def _column_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", name):
+        raise ValueError("it names columns, so use up to 40 plain letters, digits, - and _")
+    return name
+
+
 def _whole_or_part(gpus: float) -> float:
     if gpus > 1 and not gpus.is_integer():
         raise ValueError("ask for whole cards, or for a share of one")
@@ -55,6 +61,7 @@ class Study(Settings):
 
     name: Annotated[str, Field(max_length=200), AfterValidator(_folder_name)]
     data: DataSpec
+    external: dict[Annotated[str, AfterValidator(_column_name)], DataSpec] = Field(default_factory=dict)
     train: Section = Field(default_factory=dict)
     compare: Section = Field(default_factory=dict)
     search: Section = Field(default_factory=dict)

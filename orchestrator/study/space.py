@@ -73,6 +73,21 @@ def settings_at(search: dict[str, Dimension], point: Point) -> dict[str, Any]:
     }
 
 
+def point_of(search: dict[str, Dimension], settings: dict[str, Any]) -> Point:
+    """The place of these settings in the space, for those of them that it holds."""
+    point: Point = {}
+    for name, dimension in search.items():
+        value = settings[name]
+        if isinstance(dimension, list):
+            point |= {name: dimension.index(value)} if value in dimension else {}
+        elif isinstance(value, int | float) and dimension.low <= value <= dimension.high:
+            on_a_step = (
+                not dimension.step or (_exact(value) - _exact(dimension.low)) % _exact(dimension.step) == 0
+            )
+            point |= {name: value} if on_a_step else {}
+    return point
+
+
 def extremes(dimension: Dimension) -> list[Any]:
     return dimension if isinstance(dimension, list) else [dimension.low, dimension.high]
 

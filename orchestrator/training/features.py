@@ -31,7 +31,9 @@ def features(
 ) -> Features:
     """Workers that need the same features share the work: each takes the views that no other has begun."""
     images = Images(pixels, recipe.augmentation, device)
-    reading = "multiscale" if backbone.multiscale else (backbone.reads_map, backbone.pools and backbone.reads_map)
+    reading = (
+        "multiscale" if backbone.multiscale else (backbone.reads_map, backbone.pools and backbone.reads_map)
+    )
     identity = (VERSION, pixels.stem, recipe.model, weights_key, recipe.separable, reading)
     views = [PLAIN, *range(recipe.views if recipe.augmentation != Augmentation() else 0)]
     shape = (len(images.pixels), *backbone.shape)

@@ -55,8 +55,12 @@ class Backbone(nn.Module):
         """The network's last features, and the maps of its last four stages, channels first."""
         net = cast(Any, self.net)
         if isinstance(net, timm.models.VisionTransformer):
-            quarters = sorted({math.ceil(len(net.blocks) * part / STAGES) - 1 for part in range(1, STAGES + 1)})
-            return cast(tuple[Tensor, list[Tensor]], net.forward_intermediates(normalised, quarters, norm=True))
+            quarters = sorted(
+                {math.ceil(len(net.blocks) * part / STAGES) - 1 for part in range(1, STAGES + 1)}
+            )
+            return cast(
+                tuple[Tensor, list[Tensor]], net.forward_intermediates(normalised, quarters, norm=True)
+            )
         last, maps = net.forward_intermediates(normalised)
         return last, maps[-STAGES:]
 
@@ -117,7 +121,9 @@ def _backbone(
         # Like the pretrained layers, the new ones are the same for every trial and worker.
         torch.manual_seed(0)
     if separable and not convert_inception(net):
-        raise UnusableSetting("separable", f"{model} has no Inception blocks to make separable. Set separable: false for it.")
+        raise UnusableSetting(
+            "separable", f"{model} has no Inception blocks to make separable. Set separable: false for it."
+        )
     dense_layers = None
     if isinstance(net, timm.models.VGG):
         dense_layers = net.pre_logits if head == "original" else None

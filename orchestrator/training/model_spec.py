@@ -45,18 +45,19 @@ def checked_specs(arm: Arm, written: Document) -> list[ModelSpec]:
         raise written.error(arm.places.get(error.setting, ()), f"in the arm '{arm.name}', {error}") from None
 
 
-def spec_at(arm: Arm, specs: list[ModelSpec], point: Point) -> ModelSpec:
+def spec_at(arm: Arm, specs: list[ModelSpec], point: Point, probe: bool = False) -> ModelSpec:
     """The network at a point of the arm's search space. Its recipe lacks only the size of a micro-batch."""
-    recipe = arm.recipe.replace(**space.settings_at(arm.search, point))
-    # Variants are in the order of itertools.product.
+    if probe:
+        spec = specs[len(specs) - arm.screened + int(point["model"])]
+        return replace(spec, recipe=arm.defaults.fill(spec.recipe, spec.info.batch_norm))
+    # A setting that the point leaves out keeps its default, unless no network was prepared for that.
+    choices = {name: space.values(arm.search[name]) for name in STRUCTURAL if name in arm.search}
+    settings = {name: values[0] for name, values in choices.items()} | space.settings_at(arm.search, point)
     index = 0
-    for name in filter(arm.search.__contains__, STRUCTURAL):
-        values = space.values(arm.search[name])
-        index = index * len(values) + values.index(recipe.plain(name))
-    spec = specs[index]
-    return replace(
-        spec, recipe=arm.defaults.fill(recipe.replace(image_size=spec.info.image_size), spec.info.batch_norm)
-    )
+    for name, values in choices.items():  # In the order of `Arm.variants`.
+        index = index * len(values) + values.index(settings[name])
+    recipe = arm.recipe.replace(**settings | {"image_size": specs[index].info.image_size})
+    return replace(specs[index], recipe=arm.defaults.fill(recipe, specs[index].info.batch_norm))
 
 
 def model_spec(recipe: Recipe) -> ModelSpec:

@@ -74,7 +74,7 @@ def test_a_card_cannot_name_code_outside_its_folder(tmp_path, name):
     [
         ({"recipe": {"model": "local-dir:elsewhere"}}, "has no model"),
         ({"recipe": {"image_size": 10**6}}, "image_size"),
-        ({"temperature": 0}, "positive temperature"),
+        ({"temperature": 0}, "temperature: Input should be greater"),
         ({"classes": "abc"}, "classes"),
         ({"classes": ["a", "b"]}, "does not hold the weights"),
         ({"format_version": 99}, "Upgrade"),

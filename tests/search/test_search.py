@@ -55,3 +55,37 @@ def test_a_running_recipe_is_not_asked_for_again(toy_images):
     plan = make_plan(toy_study(toy_images, search={"dropout": [0.1, 0.2, 0.3]}))
     search = Search(plan.study, *plan.arms[0], [])
     assert sorted(search.ask(number)[0]["dropout"] for number in range(3)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("search", "first"),
+    [
+        (
+            {"lr": {"low": 1e-4, "high": 1e-2}, "optimizer": ["sgd", "adamw"]},
+            {"lr": 3e-3, "optimizer": "adamw"},
+        ),
+        ({"dropout": {"low": 0, "high": 0.8, "step": 0.1}, "l1": [1, 2]}, {"dropout": 0.2}),
+    ],
+)
+def test_the_first_trial_is_the_default_recipe_as_far_as_the_space_holds_it(
+    toy_images, tmp_path, search, first
+):
+    _, jobs = sweep_here(toy_study(toy_images, search=search, trials=6, repeats=0), tmp_path, by_dropout)
+    assert jobs[0][1].recipe.model_dump(include=set(first)) == first
+    usual = "default" if len(first) == len(search) else "random"
+    assert [trial.sampler for trial, _ in jobs][:5] == [usual, "random", "random", "random", "tpe"]
+
+
+def test_workers_are_spread_over_the_arms_first(toy_images, tmp_path):
+    """One arm is far ahead, and still gets its share of the workers, which leaves both samplers more to learn."""
+    study = toy_study(
+        toy_images, compare={"l1": [0, 1]}, search={"dropout": {"low": 0, "high": 0.9}}, repeats=0
+    )
+    sweep_here(study | {"compare": {"l1": [0]}, "trials": 6}, tmp_path, by_dropout)
+    started = []
+
+    def start_four(controller, *_):
+        started.extend(controller.start()[1].recipe.l1 for _ in range(4))
+
+    sweep_here(study | {"trials": 20}, tmp_path, scheduler=start_four)
+    assert sorted(started) == [0, 0, 1, 1]

@@ -1,0 +1,55 @@
+"""`model: auto`: the backbones that may be screened, and the probe that screens them."""
+
+from typing import NamedTuple
+
+from orchestrator.study.recipe import COHORT_SETTINGS, Recipe
+
+IMAGE_SIZE = 224
+PROBE = {
+    "freeze": True,
+    "head": "multiscale",
+    "augment": "none",
+    "epochs": 20,
+    "batch_size": 64,
+    "lr": 1e-3,
+    "l2": 1e-2,
+    "dropout": 0,
+    "label_smoothing": 0,
+    "average": False,
+}
+"""A linear classifier on stored features."""
+SCREENING_SECONDS = 150
+"""What the backbones may take between them, or a third of the time limit if there is one."""
+CORES_PER_GPU = 200
+"""Roughly how many CPU cores compute features as fast as one GPU."""
+
+
+class Backbone(NamedTuple):
+    name: str
+    seconds: float
+    """To run on one image of IMAGE_SIZE, on one CPU core."""
+
+
+BACKBONES = (
+    Backbone("efficientnet_b0.ra_in1k", 0.015),
+    Backbone("vit_small_patch14_dinov2.lvd142m", 0.07),
+    Backbone("convnext_tiny.fb_in22k", 0.07),
+)
+"""In the order in which they are worth their time. All the weights are under the Apache 2.0 licence."""
+
+
+def affordable(images: int, cpus: int, gpus: int, time_limit: float | None) -> list[str]:
+    """The first backbone, and as many more as this hardware can run on all the images in the time for screening."""
+    left = (time_limit / 3 if time_limit else SCREENING_SECONDS) * (gpus * CORES_PER_GPU or cpus)
+    names: list[str] = []
+    for name, seconds in BACKBONES:
+        if not names or images * seconds <= left:
+            names.append(name)
+            left -= images * seconds
+    return names
+
+
+def probe_of(recipe: Recipe) -> Recipe:
+    """The probe that stands in for `recipe`: the same backbone and images, under a linear head."""
+    kept = {"model", "preprocess", "image_size", "class_weights", "precision", *COHORT_SETTINGS}
+    return Recipe(**recipe.model_dump(include=kept) | PROBE)
