@@ -51,7 +51,7 @@ def likeness(descriptions: np.ndarray) -> np.ndarray:
 
 def used_columns(histograms: np.ndarray) -> np.ndarray:
     """The histograms as floats, without the many bins that all of them leave empty."""
-    return histograms[:, histograms.any(axis=0)].astype(np.float32)
+    return histograms.compress(histograms.any(axis=0), axis=1).astype(np.float32)
 
 
 def _leaf_mask(picture: np.ndarray) -> np.ndarray:

@@ -82,9 +82,9 @@ def _voted(descriptions: np.ndarray) -> np.ndarray:
     """Each photo paired with those that hold the nearest neighbours of most of its keypoints."""
     photo, point = np.nonzero(descriptions["frames"])
     descriptors = descriptions["descriptors"][photo, point]
-    # Half the sum of a descriptor and its mirror image is the same for a mirrored photo.
+    # With each bin and its mirror image put in order of size, a mirrored photo gives the same vectors.
     half = np.flatnonzero(np.arange(128) < keypoints.MIRRORED)
-    one, other = descriptors[:, half], descriptors[:, keypoints.MIRRORED[half]]
+    one, other = descriptors.take(half, axis=1), descriptors.take(keypoints.MIRRORED[half], axis=1)
     vectors = np.hstack([np.maximum(one, other), np.minimum(one, other)])
 
     def nearest(rows: np.ndarray) -> np.ndarray:
