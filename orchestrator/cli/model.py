@@ -82,7 +82,7 @@ def evaluate(
     from orchestrator.terminal import printable
 
     seen = seen_images(folder, model.saved.card.trial)
-    result = evaluation.evaluate(model, spec, part, match or (), seen.digests if seen else None)
+    result = evaluation.evaluate(model, spec, part, match or (), seen)
     print(json.dumps(vars(result), indent=2) if as_json else printable(describe(result)))
 
 

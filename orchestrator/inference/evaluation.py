@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.catalogue import exclusions
+from orchestrator.data.grouping.copies import has_copy
+from orchestrator.data.inspection import inspect
 from orchestrator.data.sources.listing import Excluded, folded
 from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError, did_you_mean
+from orchestrator.inference.locate import SeenImages
 from orchestrator.inference.model import Diagnosis, Model
 from orchestrator.metrics import Predictions, class_scores, confusion, scores
 from orchestrator.study.source import DataSpec
@@ -36,7 +39,7 @@ class Evaluation:
     excluded: list[dict[str, str]]
     notes: list[str]
     seen: int
-    """Images that the model was trained or validated on, and the others of their groups."""
+    """Images that the model was trained or validated on, their copies, and others with the same leaf id."""
     unseen_scores: dict[str, float] | None
     """Without those. None if there is no other image."""
 
@@ -46,11 +49,11 @@ def evaluate(
     spec: DataSpec,
     part: str | None = None,
     pairs: Sequence[str] = (),
-    seen: set[str] | None = None,
+    seen: SeenImages | None = None,
 ) -> Evaluation:
-    """`pairs` are written `THEIRS=OURS`, for classes that the data and the model call by different names.
+    """Score the model on the data, and again without the images in `seen` and their copies.
 
-    `seen` holds the digests of the images that the model was trained or validated on, if they are known.
+    `pairs` are written `THEIRS=OURS`, for classes that the data and the model call by different names.
     """
     found = survey(spec, pooled=True)
     rows = _rows(found, part)
@@ -59,8 +62,7 @@ def evaluate(
     rows = [row for row in rows if found.entries[row].label in matched]
     answers = track(model.diagnose([Path(found.files[row]) for row in rows]), "Scoring", len(rows))
     excluded = exclusions(found)
-    trained = [digest.decode() in (seen or ()) for digest in found.column("digest")]
-    familiar = np.isin(found.groups, found.groups[trained])
+    familiar, unchecked = _familiar(found, seen)
     truth: list[int] = []
     scored, new = [], []
     for row, answer in zip(rows, answers, strict=True):
@@ -83,16 +85,23 @@ def evaluate(
         only_in_data={label: count for label, count in sorted(counts.items()) if label not in matched},
         only_in_model=[name for name in model.classes if name not in matched.values()],
         excluded=[item._asdict() for item in excluded],
-        notes=_notes(found, part, model.saved.card.data if seen is None else None),
+        notes=_notes(found, part, model.saved.card.data if seen is None else None, unchecked),
         seen=len(truth) - len(new),
         unseen_scores=unseen.get("scores"),
     )
 
 
 def match_classes(theirs: list[str], ours: list[str], pairs: Sequence[str] = ()) -> dict[str, str]:
-    """Case, spacing and punctuation are ignored wherever that leaves one candidate."""
+    """The model's class for each of the data's. Case, spacing and punctuation are ignored where that is clear."""
     matched = {label: name for label in theirs if (name := _same(label, ours))}
-    matched |= dict(_pair(pair, theirs, ours) for pair in pairs)
+    asked: dict[str, str] = {}
+    for pair in pairs:
+        label, name = _pair(pair, theirs, ours)
+        if label in asked:
+            raise UserError(
+                f"--match {asked[label]} and --match {pair} both pair the class '{label}'. Keep one."
+            )
+        asked[label], matched[label] = pair, name
     if not matched:
         raise UserError(
             f"None of the data's classes ({some(theirs, 10)}) is one of the model's ({some(ours, 10)}). "
@@ -109,7 +118,7 @@ def _same(label: str, names: list[str]) -> str | None:
 
 
 def _pair(pair: str, theirs: list[str], ours: list[str]) -> tuple[str, str]:
-    """Either name may hold an equals sign of its own."""
+    """The two classes that `THEIRS=OURS` names. Either may hold an equals sign of its own."""
     for left, right in ((pair[:at], pair[at + 1 :]) for at, letter in enumerate(pair) if letter == "="):
         if (label := _same(left, theirs)) and (name := _same(right, ours)):
             return label, name
@@ -129,6 +138,20 @@ def _rows(found: Survey, part: str | None) -> list[int]:
     return rows
 
 
+def _familiar(found: Survey, seen: SeenImages | None) -> tuple[np.ndarray, int]:
+    """Which images the model has seen in some form, and for how many of `seen` no copy could be sought."""
+    if seen is None:
+        return np.zeros(len(found.entries), bool), 0
+    signatures, unchecked = seen.signatures, 0
+    if signatures is None:
+        records, _ = inspect([file for file in seen.files if Path(file).is_file()])
+        signatures = records["signature"][records["problem"] == b""]
+        unchecked = len(seen.files) - len(signatures)
+    trained = np.array([digest.decode() in seen.digests for digest in found.column("digest")])
+    trained |= has_copy(found.column("signature"), among=signatures)
+    return np.isin(found.certain_groups, found.certain_groups[trained]), unchecked
+
+
 def _figures(truth: np.ndarray, answers: list[Diagnosis], classes: list[str]) -> dict[str, Any]:
     logits = np.stack([answer.logits for answer in answers])
     matrix = confusion(truth, logits.argmax(1), len(classes))
@@ -146,7 +169,7 @@ def _figures(truth: np.ndarray, answers: list[Diagnosis], classes: list[str]) ->
     }
 
 
-def _notes(found: Survey, part: str | None, trained_on: str | None) -> list[str]:
+def _notes(found: Survey, part: str | None, trained_on: str | None, unchecked: int) -> list[str]:
     notes = list(found.listing.notes)
     if found.has_parts and not part:
         parts = counted(len(set(found.parts.tolist())), "part")
@@ -155,5 +178,10 @@ def _notes(found: Survey, part: str | None, trained_on: str | None) -> list[str]
         notes.append(
             f"The model was trained on data named {trained_on}. To tell its training images from the rest, "
             "give the study's folder in place of the model's."
+        )
+    if unchecked:
+        notes.append(
+            f"The study's folder keeps no signatures, and {counted(unchecked, 'training image')} could not be read "
+            "at the recorded place. Those are recognised only byte for byte, so a resized copy counts as unseen."
         )
     return notes

@@ -43,7 +43,9 @@ def _remarks(result: Evaluation) -> list[str]:
         remarks.append(f"Not scored, since the model has no such class: {names}. --match pairs two names.")
     if result.only_in_model:
         names = ", ".join(result.only_in_model)
-        remarks.append(f"Not in the data, so wrong wherever the model chose them: {names}.")
+        remarks.append(
+            f"Not in the data, so wrong wherever the model chose them, and not in the averages: {names}."
+        )
     if result.excluded:
         files = some([f"{item['path']} ({item['reason']})" for item in result.excluded], 10)
         remarks.append(f"Left out {counted(len(result.excluded), 'file')}: {files}.")

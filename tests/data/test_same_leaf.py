@@ -141,7 +141,8 @@ def test_leaf_ids_are_trusted_over_the_pictures(reshot):
 def test_leaves_photographed_endlessly_make_no_group_of_over_forty(tmp_path):
     found = read(shoot(shoot(tmp_path, [0, 2, 4], range(45)), [1], range(5)))
     assert 20 < np.bincount(found.groups).max() <= 40
-    assert all(set(found.labels[rows]) == {0, 1} for rows in vars(split(found, Cohort(), 0, 0)).values())
+    parts = split(found, Cohort(), 0, 0)
+    assert all(set(found.labels[rows]) == {0, 1} for rows in (parts.train, parts.validation, parts.test))
 
 
 def test_large_classes_are_searched_cell_by_cell(reshot, tmp_path, monkeypatch):

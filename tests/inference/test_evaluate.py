@@ -6,10 +6,11 @@ from PIL import Image, ImageOps
 from sklearn.metrics import accuracy_score, f1_score
 
 from orchestrator import UserError, load_model
-from orchestrator.inference.evaluation import match_classes
+from orchestrator.inference.evaluation import evaluate, match_classes
+from orchestrator.inference.locate import SeenImages
 from orchestrator.ledger.standings import ranking, winner
 from orchestrator.ledger.store import open_ledger, read_study
-from tests.data.pictures import write
+from tests.data.pictures import picture, read, save, spec, write
 from tests.toys import sweep_here, toy_study
 
 
@@ -41,6 +42,33 @@ def test_mirror_images_of_training_photos_are_no_test(study, tmp_path, orchestra
     assert (result["images"], result["seen"]) == (120, 96)
 
 
+def test_training_photos_that_were_saved_again_are_seen(study, tmp_path, orchestrate):
+    for file in (study.parent / "images").glob("*/*"):
+        save(Image.open(file).resize((80, 80)), tmp_path / file.parent.name / f"{file.stem}.jpg", quality=95)
+    result = json.loads(orchestrate("evaluate", study, tmp_path, "--json").out)
+    assert (result["images"], result["seen"]) == (60, 48)
+
+
+@pytest.mark.parametrize(
+    ("signed", "gone", "recognised"), [(True, True, 6), (False, False, 6), (False, True, 0)]
+)
+def test_copies_are_known_by_signature_or_else_by_the_files_that_remain(
+    model_folder, tmp_path, signed, gone, recognised
+):
+    for number in range(10):
+        photo = picture(number, (300, 200))
+        save(photo.resize((120, 80)), tmp_path / "new" / "leaf_spot" / f"{number}.jpg", quality=60)
+        if number < 6:
+            save(photo, tmp_path / "old" / "ab"[number % 2] / f"{number}.png")
+    old = read(tmp_path / "old")
+    if gone:
+        shutil.rmtree(tmp_path / "old")
+    seen = SeenImages(set(old.digests), old.files, old.signatures if signed else None)
+    result = evaluate(load_model(model_folder), spec(tmp_path / "new" / "leaf_spot"), seen=seen)
+    assert result.seen == recognised
+    assert any("6 training images could not be read" in note for note in result.notes) == (not recognised)
+
+
 def test_classes_are_matched_by_name_and_the_rest_reported(study, tmp_path, orchestrate):
     images = study.parent / "images"
     for ours, theirs in {
@@ -55,7 +83,8 @@ def test_classes_are_matched_by_name_and_the_rest_reported(study, tmp_path, orch
     predicted = load_model(study).predict([images / "Leaf_spot", images / 'blight, "late" <b>']).label
     truth = ["Leaf_spot"] * 20 + ['blight, "late" <b>'] * 20
     assert result["scores"]["accuracy"] == accuracy_score(truth, predicted)
-    assert result["scores"]["macro_f1"] == pytest.approx(f1_score(truth, predicted, average="macro"))
+    macro_f1 = f1_score(truth, predicted, labels=sorted(set(truth)), average="macro")
+    assert result["scores"]["macro_f1"] == pytest.approx(macro_f1)
     assert (result["only_in_data"], result["only_in_model"]) == ({"scab": 20}, ["=1+1"])
     text = orchestrate(*command).out
     for words in ("on 40 images", "scab (20 images)", "=1+1", "a leaf spot/broken.png"):
@@ -84,6 +113,14 @@ def test_a_loose_match_is_made_only_where_it_is_the_only_one():
         match_classes(["scab"], ["rust", "mildew"])
     with pytest.raises(UserError, match=r"the model has no class 'rsut'.*'rust'"):
         match_classes(["scab"], ["rust", "mildew"], ["scab=rsut"])
+
+
+def test_a_class_is_paired_once_but_two_may_become_one():
+    with pytest.raises(
+        UserError, match="--match scab=rust and --match Scab=mildew both pair the class 'scab'"
+    ):
+        match_classes(["scab"], ["rust", "mildew"], ["scab=rust", "Scab=mildew"])
+    assert match_classes(["a", "b"], ["rust", "mildew"], ["a=rust", "b=rust"]) == {"a": "rust", "b": "rust"}
 
 
 def test_a_head_trained_on_stored_features_keeps_its_test_score(
