@@ -8,6 +8,7 @@ import pytest
 from benchmarks.grouping import agreement, with_ids_hidden
 from orchestrator.data.audit import audit
 from orchestrator.data.sources import plantvillage
+from orchestrator.data.sources.listing import PARTS
 from orchestrator.data.splits import split
 from orchestrator.errors import UserError
 from orchestrator.study.cohort import Cohort
@@ -17,8 +18,8 @@ from tests.data.pictures import read, spec
 def straddlers(names, parts):
     """The names that are met in more than one part."""
     seen = defaultdict(set)
-    for part, rows in vars(parts).items():
-        for row in rows:
+    for part in PARTS:
+        for row in getattr(parts, part):
             seen[names[row]].add(part)
     return [name for name, found in seen.items() if name and len(found) > 1]
 
@@ -78,7 +79,7 @@ def test_plantvillages_leaves_are_found_without_their_ids(real_images, tmp_path)
 
 def test_beans_keeps_its_own_parts(real_images):
     parts = split(read(real_images / "beans"), Cohort("given"), 0, 0)
-    assert [len(rows) for rows in vars(parts).values()] == [72, 24, 24]
+    assert [len(getattr(parts, part)) for part in PARTS] == [72, 24, 24]
 
 
 def test_coffee_needs_only_its_label_column(real_images):
