@@ -40,10 +40,10 @@ def scripted(validation, test=lambda job: 1.0, loss=lambda job: 1.0):
 
 def _outcome(job, last, test):
     predictions = {}
-    if job.test is not None:
-        truth, wrong = job.labels[job.test], np.arange(len(job.test)) >= test(job) * len(job.test)
+    for name, rows in ({} if job.test is None else {"test": job.test} | job.external).items():
+        truth, wrong = job.labels[rows], np.arange(len(rows)) >= test(job) * len(rows)
         logits = np.eye(job.classes)[(truth + wrong) % job.classes]
-        predictions["test"] = Predictions.from_logits(job.test, truth, logits)
+        predictions[name] = Predictions.from_logits(rows, truth, logits)
     wanted = job.send_model_above is not None and last.selection_key(job.metric) > job.send_model_above
     return Outcome(
         "complete", parameters=1, predictions=predictions, model=b"%d" % job.seed if wanted else None

@@ -10,7 +10,7 @@ from orchestrator.driver.identity import differences, identity, identity_keys, s
 from orchestrator.driver.plan import Plan
 from orchestrator.files import without_home, write_durably
 from orchestrator.hashing import file_digest, key_of
-from orchestrator.ledger.records import ArmRecord, Description, Trial
+from orchestrator.ledger.records import ArmRecord, Description, ExternalRecord, Trial
 from orchestrator.ledger.stages import SEARCH, STAGES
 from orchestrator.ledger.store import Ledger
 from orchestrator.runtime.machine import environment
@@ -75,7 +75,9 @@ def match_arms(
     return arms
 
 
-def register(plan: Plan, data: Dataset, arms: list[RegisteredArm], ledger: Ledger) -> dict[str, str]:
+def register(
+    plan: Plan, data: Dataset, external: dict[str, ExternalRecord], arms: list[RegisteredArm], ledger: Ledger
+) -> dict[str, str]:
     """Make the plan the folder's current study. Returns where the folder keeps each of the user's functions."""
     _explain_fresh_starts(plan, arms, ledger)
     _explain_micro_batches(arms)
@@ -87,7 +89,13 @@ def register(plan: Plan, data: Dataset, arms: list[RegisteredArm], ledger: Ledge
         environment(plan.machines),
     )
     study = Description(
-        Study.model_validate(content), as_yaml(content), origin, plan.smoke, machine, data.record
+        Study.model_validate(content),
+        as_yaml(content),
+        origin,
+        plan.smoke,
+        machine,
+        data.record,
+        external=external,
     )
     _write_study_file(plan.out, study, ledger.description())
     records = [arm.record for arm in arms]

@@ -13,6 +13,7 @@ from orchestrator.cache import release_entries
 from orchestrator.data.catalogue import Catalogue, catalogue
 from orchestrator.driver import smoke
 from orchestrator.driver.dataset import split_dataset
+from orchestrator.driver.external import ExternalSets, external_sets
 from orchestrator.driver.folder import claimed, refuse_another_study
 from orchestrator.driver.inputs import decode_pixels, fetch_weights
 from orchestrator.driver.logfile import logging_to
@@ -20,15 +21,16 @@ from orchestrator.driver.plan import Plan
 from orchestrator.driver.plan_text import print_plan
 from orchestrator.driver.progress import View
 from orchestrator.driver.registration import match_arms, register, split_keys
-from orchestrator.ledger.standings import trials_by_arm
+from orchestrator.ledger.records import Trial
+from orchestrator.ledger.standings import standing, trials_by_arm
 from orchestrator.ledger.store import Ledger
 from orchestrator.report.standings_text import show_ranking
 from orchestrator.report.writer import write_report
 from orchestrator.runtime.local_ray import local_ray
 from orchestrator.search.controller import TrialController
-from orchestrator.search.jobs import PreparedInputs
+from orchestrator.search.jobs import PreparedInputs, RegisteredArm
 from orchestrator.search.queue import TrialQueue
-from orchestrator.terminal import on_stdout, say
+from orchestrator.terminal import counted, on_stdout, say
 from orchestrator.tracking.mirror import Mirror
 
 if TYPE_CHECKING:
@@ -53,11 +55,15 @@ def run_sweep(plan: Plan, started: float) -> Results:
 def _sweep(plan: Plan, ledger: Ledger, started: float) -> Results:
     images = _checked_images(plan)
     data = split_dataset(images, split_keys(plan), plan.study.seed, ledger)
+    external = external_sets(
+        plan.study.external, data.catalogue, smoke.IMAGES_PER_CLASS if plan.smoke else None
+    )
     past = trials_by_arm(ledger.trials())
     arms = match_arms(plan, data, ledger, past)
     refuse_another_study(plan, images, [arm.record for arm in arms], ledger)
-    for note in data.notes:
+    for note in (*data.notes, *(f"External test set {record}" for record in external.records.values())):
         say(note)
+    _reopen_unscored(plan, arms, past, external)
     deadline = plan.study.time_limit and started + plan.study.time_limit
     queue = TrialQueue(plan.study, arms, past, plan.capacity.slots, deadline)
     # While any arm has trials left, each may yet win and so get more.
@@ -68,10 +74,10 @@ def _sweep(plan: Plan, ledger: Ledger, started: float) -> Results:
         # The workers import torch while the images are decoded.
         scratch = ray.enter_context(_ray_for(plan)) if needed else None
         with _sigterm_interrupts():  # Joining a cluster installs a handler of Ray's own.
-            pixels = decode_pixels(images, needed)
-            code = register(plan, data, arms, ledger)
+            pixels = decode_pixels(external.images, needed)
+            code = register(plan, data, external.records, arms, ledger)
         inputs = PreparedInputs(
-            data.catalogue, data.splits, pixels, weights, code, plan.capacity.resident_bytes
+            external.images, external.rows, data.splits, pixels, weights, code, plan.capacity.resident_bytes
         )
         mirror, trained = Mirror(ledger.read()), False
         try:
@@ -83,6 +89,26 @@ def _sweep(plan: Plan, ledger: Ledger, started: float) -> Results:
                 results = _conclude(ledger, mirror, in_haste=not trained)
     _sign_off(results, queue)
     return results
+
+
+def _reopen_unscored(
+    plan: Plan, arms: list[RegisteredArm], past: dict[str, list[Trial]], external: ExternalSets
+) -> None:
+    """Tested trials that lack a score on an external set are run again, since few of their models are kept."""
+    wanted = {name: record.fingerprint for name, record in external.records.items()}
+    current = [
+        trial for arm in arms for trial in standing(arm.record, past[arm.record.id], plan.study).trials
+    ]
+    if lacking := [
+        trial for trial in current if trial.test and not wanted.items() <= trial.externals.items()
+    ]:
+        say(
+            f"To score the external images, {counted(len(lacking), 'trial')} will be run again, with the same seeds."
+        )
+    for trial in current if lacking else ():
+        trial.pooled = {}
+    for trial in lacking:
+        trial.status, trial.ended, trial.seconds = "running", None, 0
 
 
 def _checked_images(plan: Plan) -> Catalogue:

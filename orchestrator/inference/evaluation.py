@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.catalogue import exclusions
-from orchestrator.data.grouping.copies import has_copy
 from orchestrator.data.inspection import inspect
-from orchestrator.data.sources.listing import Excluded, folded
+from orchestrator.data.overlap import known_images, match_classes, same_class
+from orchestrator.data.sources.listing import Excluded
 from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.locate import SeenImages
@@ -58,7 +58,7 @@ def evaluate(
     found = survey(spec, pooled=True)
     rows = _rows(found, part)
     counts = Counter(found.entries[row].label for row in rows)
-    matched = match_classes(sorted(counts), model.classes, pairs)
+    matched = pair_classes(sorted(counts), model.classes, pairs)
     rows = [row for row in rows if found.entries[row].label in matched]
     answers = track(model.diagnose([Path(found.files[row]) for row in rows]), "Scoring", len(rows))
     excluded = exclusions(found)
@@ -91,9 +91,9 @@ def evaluate(
     )
 
 
-def match_classes(theirs: list[str], ours: list[str], pairs: Sequence[str] = ()) -> dict[str, str]:
+def pair_classes(theirs: list[str], ours: list[str], pairs: Sequence[str] = ()) -> dict[str, str]:
     """The model's class for each of the data's. Case, spacing and punctuation are ignored where that is clear."""
-    matched = {label: name for label in theirs if (name := _same(label, ours))}
+    matched = match_classes(theirs, ours)
     asked: dict[str, str] = {}
     for pair in pairs:
         label, name = _pair(pair, theirs, ours)
@@ -110,20 +110,13 @@ def match_classes(theirs: list[str], ours: list[str], pairs: Sequence[str] = ())
     return matched
 
 
-def _same(label: str, names: list[str]) -> str | None:
-    for form in (str, folded, lambda name: "".join(filter(str.isalnum, folded(name))) or name):
-        if len(found := [name for name in names if form(name) == form(label)]) == 1:
-            return found[0]
-    return None
-
-
 def _pair(pair: str, theirs: list[str], ours: list[str]) -> tuple[str, str]:
     """The two classes that `THEIRS=OURS` names. Either may hold an equals sign of its own."""
     for left, right in ((pair[:at], pair[at + 1 :]) for at, letter in enumerate(pair) if letter == "="):
-        if (label := _same(left, theirs)) and (name := _same(right, ours)):
+        if (label := same_class(left, theirs)) and (name := same_class(right, ours)):
             return label, name
     left, _, right = pair.partition("=")
-    word, owner, names = (right, "model", ours) if _same(left, theirs) else (left, "data", theirs)
+    word, owner, names = (right, "model", ours) if same_class(left, theirs) else (left, "data", theirs)
     raise UserError(
         f"--match {pair}: the {owner} has no class '{word}'. Write THEIRS=OURS. {did_you_mean(word, names)}"
     )
@@ -147,9 +140,7 @@ def _familiar(found: Survey, seen: SeenImages | None) -> tuple[np.ndarray, int]:
         records, _ = inspect([file for file in seen.files if Path(file).is_file()])
         signatures = records["signature"][records["problem"] == b""]
         unchecked = len(seen.files) - len(signatures)
-    trained = np.array([digest.decode() in seen.digests for digest in found.column("digest")])
-    trained |= has_copy(found.column("signature"), among=signatures)
-    return np.isin(found.certain_groups, found.certain_groups[trained]), unchecked
+    return known_images(found, seen.digests, signatures), unchecked
 
 
 def _figures(truth: np.ndarray, answers: list[Diagnosis], classes: list[str]) -> dict[str, Any]:

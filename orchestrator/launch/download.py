@@ -75,7 +75,13 @@ def use_local_paths(folder: Path, remote: RemoteFolder) -> None:
         images = ledger.images(study.data.fingerprint)
         images = replace(images, files=[local_path(file, remote) for file in images.files])
         here = Description(
-            Study(**content), as_yaml(content), None, study.smoke, study.environment, study.data
+            Study(**content),
+            as_yaml(content),
+            None,
+            study.smoke,
+            study.environment,
+            study.data,
+            external=study.external,
         )
         ledger.describe(
             here, ledger.defaults(), study.arms, images, {}, ledger.signatures(study.data.fingerprint)

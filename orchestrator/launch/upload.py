@@ -39,7 +39,11 @@ class Upload:
 def prepare_upload(checked: CheckedStudy) -> Upload:
     """List a study's files. It is checked here, so that a mistake ends the launch before a machine is paid for."""
     study = spelt_out(checked.study, checked.defaults.for_data(checked.has_parts))
-    files = _data_files(study.data)
+    files = {
+        place: file
+        for spec in (study.data, *study.external.values())
+        for place, file in _data_files(spec).items()
+    }
 
     def sent(key: str, value: str) -> str:
         if key in ("weights", "preprocess"):

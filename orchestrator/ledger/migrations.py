@@ -45,7 +45,7 @@ def _to_format_2(db: sqlite3.Connection) -> None:
     if "settings" in values:
         _store_splits(db, values, [arms[key] for key in values["arms"]])
         settings = values["settings"]
-        added = {"defaults": _DEFAULTS_1, "text": as_yaml(settings), "origin": None}
+        added = {"defaults": _DEFAULTS_1, "text": as_yaml(settings), "origin": None, "external": {}}
         added |= {"smoke": settings["name"].endswith("-smoke"), "settings": _DEFAULTS_1["keys"] | settings}
         db.executemany("REPLACE INTO study VALUES (?, ?)", [(k, json.dumps(v)) for k, v in added.items()])
 

@@ -10,6 +10,7 @@ from orchestrator.metrics import Scores
 from orchestrator.study.recipe import AUTO, Recipe, ResolvedRecipe
 from orchestrator.study.schema import Study
 from orchestrator.study.space import Point
+from orchestrator.terminal import counted
 from orchestrator.training.job import Epoch
 
 Status = Literal["running", "complete", "pruned", "failed"]
@@ -68,6 +69,8 @@ class Trial:
     """How many epochs a checkpoint holds. Later ones are run again after a crash."""
     scores: dict[str, Scores] = field(default_factory=dict)
     """Of a complete trial, by the set that it was evaluated on. The ledger has the predictions behind each."""
+    externals: dict[str, str] = field(default_factory=dict)
+    """The fingerprint of each external set among those, as it was then."""
     pooled: dict[str, dict[str, Scores]] = field(default_factory=dict)
     """On a repeat's first fold: `scores` over all of its folds together, by those trials' ids."""
     has_model: bool = False
@@ -105,6 +108,19 @@ class PooledRepeat(Trial):
     @property
     def validation(self) -> Scores:
         return {name: fmean(trial.validation[name] for trial in self.folds) for name in self.best.validation}
+
+
+@dataclass(frozen=True)
+class ExternalRecord:
+    data: str
+    fingerprint: str
+    images: int
+    classes: int
+    notes: list[str]
+
+    def __str__(self) -> str:
+        size = f"{counted(self.images, 'image')} in {counted(self.classes, 'class')}"
+        return " ".join([f"{self.data}: {size}.", *self.notes])
 
 
 @dataclass(frozen=True)
@@ -152,6 +168,8 @@ class Description:
     smoke: bool
     environment: dict[str, Any]
     data: DataRecord
+    external: dict[str, ExternalRecord] = field(default_factory=dict, kw_only=True)
+    """By the name that trials' scores have."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from orchestrator.ledger.records import (
     ArmRecord,
     DataRecord,
     Description,
+    ExternalRecord,
     ImageRecords,
     PooledRepeat,
     StudyRecord,
@@ -63,6 +64,7 @@ class Ledger:
     ) -> None:
         """Make this the current study. Arms, images and splits that it no longer has stay stored."""
         values = vars(study) | {"settings": as_mapping(study.settings), "data": asdict(study.data)}
+        values["external"] = {name: asdict(record) for name, record in study.external.items()}
         values |= {"defaults": defaults.model_dump(mode="json"), "arms": [arm.id for arm in arms]}
         dataset, seed = study.data.fingerprint, str(study.settings.seed)
         with self._db:
@@ -98,6 +100,7 @@ class Ledger:
         if "settings" not in (values := self._values()):
             return None
         plain = {key: values[key] for key in ("text", "origin", "smoke", "environment")}
+        plain["external"] = {name: ExternalRecord(**record) for name, record in values["external"].items()}
         return Description(
             Study.model_validate(values["settings"]), data=DataRecord(**values["data"]), **plain
         )

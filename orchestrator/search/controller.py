@@ -36,13 +36,21 @@ class TrialController:
         self.study, self.checkpoints = queue.study, Checkpoints(ledger.folder)
         self.deaths: Counter[int] = Counter()
         self.heard, self.checkpoint_seconds = False, _checkpoint_seconds()
-        self.smoke = bool((described := ledger.description()) and described.smoke)
+        described = ledger.description()
+        assert described
+        self.smoke, self.external = described.smoke, described.external
         # A crash may have come between a trial's end and the tidying that follows it.
         for state in queue.states:
             self._drop_spare_models(state)
         for arm in queue.arms:
             self._pool_folds(arm)
         waiting = {trial.id for trial in queue.waiting}
+        for trial in (trial for state in queue.states for trial in state.trials):
+            if dropped := trial.externals.keys() - self.external.keys():
+                for held in (trial.scores, trial.externals, *trial.pooled.values()):
+                    for name in dropped:
+                        held.pop(name, None)
+                ledger.save(trial)
         for trial in ledger.trials():
             if trial.id not in waiting:
                 self.checkpoints.discard(trial)
@@ -125,6 +133,9 @@ class TrialController:
         trial.recipe = trial.recipe.replace(micro_batch=outcome.micro_batch or trial.recipe.micro_batch)
         labels, catalogue = self.inputs.labels, self.inputs.catalogue
         trial.scores = {name: scores(labels[said.rows], said) for name, said in outcome.predictions.items()}
+        trial.externals = {
+            name: each.fingerprint for name, each in self.external.items() if name in trial.scores
+        }
         if outcome.model:
             code = state.registered.recipe_at(trial.point, trial.stage).code
             card = ModelCard(

@@ -48,6 +48,8 @@ class PreparedInputs:
     """What the driver has made ready for the workers."""
 
     catalogue: Catalogue
+    """With the images of the external sets at its end."""
+    external: dict[str, np.ndarray]
     splits: dict[SplitKey, Split]
     """As the ledger holds them."""
     pixels: dict[tuple[int | None, str], Path]
@@ -76,6 +78,7 @@ class PreparedInputs:
             train=split.rows(*stage.trains_on),
             validation=split.validation if stage.validated else split.rows(),
             test=split.test if stage.tested else None,
+            external=self.external if stage.tested else {},
             weights=self.weights.get(spec.weights_key),
             weights_key=spec.weights_key,
             resident_bytes=self.resident_bytes,

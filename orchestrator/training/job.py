@@ -39,6 +39,8 @@ class Job:
     """Without any, the last epoch is the one that is kept, and `temperature` calibrates it."""
     test: np.ndarray | None = None
     """Search trials are not told which the test images are."""
+    external: dict[str, np.ndarray] = field(default_factory=dict)
+    """Further rows that are scored with the test images, by the name of their set."""
     metric: str = "accuracy"
     temperature: float = 1.0
     weights: str | None = None
@@ -77,7 +79,7 @@ class Outcome:
     parameters: int | None = None
     temperature: float = 1.0
     predictions: dict[str, Predictions] = field(default_factory=dict)
-    """Of a complete trial, by set: `validation` and `test`."""
+    """Of a complete trial, by set: `validation`, `test`, and those of `Job.external`."""
     model: bytes | None = None
     micro_batch: int | None = None
     """What the recipe's was lowered to, if memory ran out."""

@@ -106,7 +106,8 @@ def _outcome(job: Job, model: Classifier, trainer: Trainer) -> Outcome:
         evaluated["validation"] = job.validation, trainer.best_logits
     if job.test is not None and trainer.finished:
         with precision.full(trainer.device):
-            evaluated["test"] = job.test, trainer.logits(trainer.network, job.test)
+            for name, rows in ({"test": job.test} | job.external).items():
+                evaluated[name] = rows, trainer.logits(trainer.network, rows)
     predictions = {
         name: Predictions.from_logits(rows, job.labels[rows], logits.numpy(), temperature)
         for name, (rows, logits) in evaluated.items()

@@ -6,7 +6,7 @@ from PIL import Image, ImageOps
 from sklearn.metrics import accuracy_score, f1_score
 
 from orchestrator import UserError, load_model
-from orchestrator.inference.evaluation import evaluate, match_classes
+from orchestrator.inference.evaluation import evaluate, pair_classes
 from orchestrator.inference.locate import SeenImages
 from orchestrator.ledger.standings import ranking, winner
 from orchestrator.ledger.store import open_ledger, read_study
@@ -108,19 +108,19 @@ def test_one_class_a_table_and_a_part_can_be_scored(model_folder, tmp_path, orch
 
 
 def test_a_loose_match_is_made_only_where_it_is_the_only_one():
-    assert match_classes(["A+", "a", "x=y"], ["a+", "a-", "=z"], ["x=y==z"]) == {"A+": "a+", "x=y": "=z"}
+    assert pair_classes(["A+", "a", "x=y"], ["a+", "a-", "=z"], ["x=y==z"]) == {"A+": "a+", "x=y": "=z"}
     with pytest.raises(UserError, match=r"\(scab\).*\(rust, mildew\).*--match"):
-        match_classes(["scab"], ["rust", "mildew"])
+        pair_classes(["scab"], ["rust", "mildew"])
     with pytest.raises(UserError, match=r"the model has no class 'rsut'.*'rust'"):
-        match_classes(["scab"], ["rust", "mildew"], ["scab=rsut"])
+        pair_classes(["scab"], ["rust", "mildew"], ["scab=rsut"])
 
 
 def test_a_class_is_paired_once_but_two_may_become_one():
     with pytest.raises(
         UserError, match="--match scab=rust and --match Scab=mildew both pair the class 'scab'"
     ):
-        match_classes(["scab"], ["rust", "mildew"], ["scab=rust", "Scab=mildew"])
-    assert match_classes(["a", "b"], ["rust", "mildew"], ["a=rust", "b=rust"]) == {"a": "rust", "b": "rust"}
+        pair_classes(["scab"], ["rust", "mildew"], ["scab=rust", "Scab=mildew"])
+    assert pair_classes(["a", "b"], ["rust", "mildew"], ["a=rust", "b=rust"]) == {"a": "rust", "b": "rust"}
 
 
 def test_a_head_trained_on_stored_features_keeps_its_test_score(
