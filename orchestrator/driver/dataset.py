@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from orchestrator.data.catalogue import Catalogue
+from orchestrator.data.grouping.copies import components
 from orchestrator.data.splits import NEW, TEST, Split, SplitKey, coverage_notes, draw_splits
 from orchestrator.hashing import key_of
 from orchestrator.ledger.records import DataRecord, ImageRecords
@@ -66,6 +67,7 @@ def split_dataset(images: Catalogue, keys: list[SplitKey], seed: int, ledger: Le
         stored, recorded = {}, {}
     if missing := [key for key in keys if key not in stored]:
         recorded = _carried_over(images, history, records) | stored
+        images = images if stored else _without_late_guesses(images, recorded)
         stored = stored | draw_splits(images, missing, seed, recorded)
     splits = {key: stored[key] for key in keys}
     # Earlier images that have come back, each to its old part, bring back the arms that were trained on them.
@@ -98,6 +100,22 @@ def _carried_over(
             before = carried[key].parts if key in carried else NEW
             carried[key] = Split(np.where(rows == NEW, before, split.parts[rows]))
     return carried
+
+
+def _without_late_guesses(images: Catalogue, recorded: dict[SplitKey, Split]) -> Catalogue:
+    """The images, with each guessed group that has no new photo cut along the parts that its images are in.
+
+    Any change to a class can tip a guess about two old photos, and that is no reason to move either.
+    """
+    if not recorded or images.certain_groups is None:
+        return images
+    parts = np.stack([split.parts for split in recorded.values()], 1)
+    parts[np.isin(images.groups, images.groups[(parts == NEW).all(1)])] = NEW
+    rows, pairs = np.arange(len(images)), []
+    for keys in (np.column_stack([images.groups, parts]), images.certain_groups):
+        _, first, alike = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        pairs.append(np.column_stack([rows, first[alike]]))
+    return replace(images, groups=components(len(images), np.concatenate(pairs)))
 
 
 def _earlier_rows(images: Catalogue, earlier: ImageRecords) -> np.ndarray:

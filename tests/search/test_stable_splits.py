@@ -2,6 +2,7 @@
 
 import shutil
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -156,3 +157,22 @@ def test_a_photo_that_joins_two_parts_moves_the_test_image_and_says_so(toy_image
     table = table.assign(leaf=leaves)
     after, jobs = parts()
     assert after[tested] == "train" and jobs
+
+
+def test_a_guess_about_old_photos_moves_them_only_with_a_new_one(tmp_path):
+    photos = Photos(0)
+
+    def guessing(ledger, digests):
+        images = photos.catalogue()
+        guessed = np.where(np.isin(images.digests, digests), len(images), images.groups)
+        data = run(ledger, replace(images, groups=guessed, certain_groups=images.groups))
+        return dict(zip(images.digests, data.splits[KEYS[0]].names(), strict=True))
+
+    with open_ledger(tmp_path, create=True) as ledger:
+        before = guessing(ledger, [])
+        pair = [next(digest for digest in before if before[digest] == part) for part in ("test", "train")]
+        photos.add({200}, 0)
+        assert before.items() <= guessing(ledger, pair).items()
+        photos.add({201}, 0)
+        after = guessing(ledger, [*pair, list(photos.photos)[-1]])
+    assert dict(before.items() - after.items()) == {pair[0]: "test"}
