@@ -1,6 +1,7 @@
 """The command that opens MLflow's UI."""
 
-import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -13,25 +14,23 @@ def ui(
 ) -> None:
     """Open MLflow's UI on the study."""
     from orchestrator.ledger.store import read_study
-    from orchestrator.tracking.relocation import STORE
 
     study = read_study(folder.resolve())
-    if not os.environ.get("MLFLOW_TRACKING_URI") and not (folder / STORE).exists():
-        _rebuild(study.folder)
     from orchestrator.tracking.ui import show
 
-    show(study, port)
+    show(study, port, _locked(study.folder))
 
 
-def _rebuild(folder: Path) -> None:
-    from orchestrator.driver.folder import claimed
-    from orchestrator.terminal import say
-    from orchestrator.tracking.artifacts import attach
-    from orchestrator.tracking.tracker import Tracker
+@contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Hold the folder's lock, if it is free and can be written. Gives whether it was."""
+    from filelock import FileLock
 
-    say("Rebuilding MLflow's store from the ledger ...")
-    with claimed(folder, source=Path()) as ledger:
-        study = ledger.read()
-        tracker = Tracker(study)
-        tracker.sync_study(study, live=False)
-        attach(tracker, study)
+    from orchestrator.driver.folder import LOCK
+
+    with ExitStack() as stack:
+        try:
+            held = bool(stack.enter_context(FileLock(folder / LOCK, blocking=False)))
+        except OSError:
+            held = False
+        yield held

@@ -26,17 +26,20 @@ class _GivenUp(BaseException):
 
 
 class Mirror:
+    """The sweep's side of the thread. Only `wait` blocks."""
+
     def __init__(self, study: StudyRecord) -> None:
         self.study = study
         self.error: str | None = "it did not answer in time"
         self._changed: dict[int, Trial] = {}
         self._closing, self._awaited = threading.Event(), threading.Event()
         self._attaching = self._given_up = False
-        self._last_beat = time.monotonic()
+        self._last_heartbeat = time.monotonic()
         self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
         self._thread.start()
 
     def hear(self, trial: Trial, update: Update) -> None:
+        """Queue the trial for MLflow, if it has begun, reached a checkpoint or ended."""
         if update.checkpoint or trial.status != "running" or not update.seconds:
             self._changed[trial.id] = replace(trial, epochs=list(trial.epochs))
 
@@ -45,27 +48,27 @@ class Mirror:
         self._closing.set()
 
     def attach_files(self) -> None:
-        """The report and the model are written, and are to be part of the last pass."""
+        """Have the last pass attach the report and the model, which are now written."""
         self._attaching = True
 
     def wait(self, most_seconds: float = float("inf")) -> bool:
-        """Whether MLflow has caught up. Waits only for as long as it is making progress."""
-        self._last_beat = time.monotonic()
+        """Wait for as long as MLflow is making progress, and return whether it has caught up."""
+        self._last_heartbeat = time.monotonic()
         self._awaited.set()
         give_up = time.monotonic() + most_seconds
         try:
             while self._thread.is_alive() and time.monotonic() < min(
-                give_up, self._last_beat + STALL_SECONDS
+                give_up, self._last_heartbeat + STALL_SECONDS
             ):
                 self._thread.join(0.05)
         finally:
             self._given_up = True
         return self.error is None
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         if self._given_up:
             raise _GivenUp
-        self._last_beat = time.monotonic()
+        self._last_heartbeat = time.monotonic()
 
     def _work(self) -> None:
         from orchestrator.tracking.tracker import Tracker
@@ -74,7 +77,7 @@ class Mirror:
         while True:
             last_try = self._closing.is_set()
             try:
-                self._follow(Tracker(self.study, self._beat))
+                self._follow(Tracker(self.study, self._heartbeat))
                 self.error = None
                 return
             except _GivenUp:

@@ -6,22 +6,24 @@ import socket
 import sqlite3
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-from orchestrator.errors import UserError
-from orchestrator.ledger.records import StudyRecord
-from orchestrator.terminal import say
-from orchestrator.tracking.credentials import redact_logs, redacted
-from orchestrator.tracking.relocation import ARTIFACTS, relocate
-from orchestrator.tracking.tracker import tracking_uri
-from orchestrator.tracking.views import ARMS_PAGE, save_views
-
-# isort: split
-# After `tracking`, which turns telemetry off.
 from mlflow import MlflowClient
 from mlflow.store.db.db_types import DATABASE_ENGINES
 from mlflow.store.db.utils import create_sqlalchemy_engine
+
+from orchestrator.errors import UserError
+from orchestrator.ledger.records import StudyRecord
+from orchestrator.ledger.store import read_study
+from orchestrator.terminal import say
+from orchestrator.tracking.artifacts import attach
+from orchestrator.tracking.credentials import redact_logs, redacted
+from orchestrator.tracking.store import ARTIFACTS, STORE, relocate, tracking_uri, uses_own_store
+from orchestrator.tracking.tracker import ARM_TAG, Tracker
+from orchestrator.tracking.views import save_views, view_address
 
 HOST = "127.0.0.1"
 # The catalogue of language models is fetched from the internet, and the gateway forwards to it.
@@ -30,22 +32,29 @@ SWITCHED_OFF = {
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
 }
+# MLflow's page keeps these choices in the browser, and would begin with its assistant and its GenAI pages.
+_FIRST_VISIT = """<script>
+localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
+</script>"""
 
 
-def show(study: StudyRecord, port: int) -> None:
-    """Prints the address of the study's page, and serves it until interrupted unless a server already does."""
+def show(study: StudyRecord, port: int, locked: AbstractContextManager[bool]) -> None:
+    """Print the address of the study's page, and serve it until interrupted unless a server already does.
+
+    `locked` keeps sweeps out of the study's folder, and gives False if one is already at work there.
+    """
     redact_logs()
     uri = tracking_uri(study.folder)
     if uri.lower().startswith(("http:", "https:")):
-        page = _page(study, uri)
-        server = urlsplit(uri)
+        page, server = _page(study, uri, locked), urlsplit(uri)
         say("MLFLOW_TRACKING_URI names a server, which has its own UI. The study is at:")
         print(f"{server.scheme}://{server.netloc.rpartition('@')[2]}{server.path.rstrip('/')}{page}")
         return
     with _listening(port) as listener:
-        if not os.environ.get("MLFLOW_TRACKING_URI"):
+        if uses_own_store() and (study.folder / STORE).exists():
             _relocate(study)
-        _serve(study, uri, listener)
+        _serve(study, uri, listener, _page(study, uri, locked))
 
 
 def _listening(port: int) -> socket.socket:
@@ -72,9 +81,11 @@ def _relocate(study: StudyRecord) -> None:
 def _store_errors_explained() -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # Each kind of store has errors of its own.
         cause = redacted(f"{type(error).__name__}: {error}").splitlines()[0][:400]
-        if not os.environ.get("MLFLOW_TRACKING_URI"):
+        if uses_own_store():
             raise UserError(
                 f"MLflow's store cannot be used ({cause}). Delete mlflow.db, and it is rebuilt."
             ) from None
@@ -84,25 +95,50 @@ def _store_errors_explained() -> Iterator[None]:
         ) from None
 
 
-def _page(study: StudyRecord, uri: str) -> str:
-    with _store_errors_explained():
-        if uri.partition(":")[0].partition("+")[0] in DATABASE_ENGINES:
-            # MLflow's client would try a database that is down, or refuses the password, for 100 seconds.
-            create_sqlalchemy_engine(uri).connect().close()
+def _page(study: StudyRecord, uri: str, locked: AbstractContextManager[bool]) -> str:
+    """Bring the store up to date, and return the address of the study's page from the `/` on."""
+    with locked as idle, _store_errors_explained():
+        if not uses_own_store():
+            _check_named_store(study, uri)
+        if idle:
+            _update(read_study(study.folder))
+        elif uses_own_store() and not (study.folder / STORE).exists():
+            raise UserError(f"{study.folder} has no {STORE}, and is read-only or in use by a sweep.")
         client = MlflowClient(uri)
-        if experiment := client.get_experiment_by_name(study.name):
-            save_views(client, experiment, study)  # A sweep that is still running has not yet.
-    if not experiment:
+        save_views(client, experiment := _experiment(client, study), study)  # A running sweep has not yet.
+    return f"/{view_address(experiment.experiment_id)}"
+
+
+def _update(study: StudyRecord) -> None:
+    """Write the ledger to the store. A named store may be ahead of this folder, and is only upgraded."""
+    tracker = Tracker(study)
+    outdated = any(ARM_TAG not in run.tags for run in tracker.runs.values())
+    if outdated or (uses_own_store() and not tracker.runs):
+        say("Rebuilding MLflow's store from the ledger ...")
+    if outdated or uses_own_store():
+        tracker.sync_study(study, live=False)
+        attach(tracker, study)
+
+
+def _check_named_store(study: StudyRecord, uri: str) -> None:
+    if uri.partition(":")[0].partition("+")[0] in DATABASE_ENGINES:
+        # MLflow's client would try a database that is down, or refuses the password, for 100 seconds.
+        create_sqlalchemy_engine(uri).connect().close()
+    _experiment(MlflowClient(uri), study)
+
+
+def _experiment(client: MlflowClient, study: StudyRecord) -> Any:
+    if not (experiment := client.get_experiment_by_name(study.name)):
         raise UserError(
             f"MLflow's store has no experiment '{study.name}'. Check MLFLOW_TRACKING_URI, or run the sweep's "
             "command again, which fills the store without training."
         )
-    return f"/#/experiments/{experiment.experiment_id}/{ARMS_PAGE}"
+    return experiment
 
 
-def _serve(study: StudyRecord, uri: str, listener: socket.socket) -> None:
+def _serve(study: StudyRecord, uri: str, listener: socket.socket, page: str) -> None:
     """Serve MLflow's app. `mlflow ui` would add worker processes, a job runner, and an assistant that runs commands."""
-    page, port = _page(study, uri), listener.getsockname()[1]
+    port = listener.getsockname()[1]
     # MLflow reads these as its server is imported. The first also turns on its checks of Host and Origin.
     os.environ["_MLFLOW_SERVER_FILE_STORE"] = uri
     os.environ.update(SWITCHED_OFF)
@@ -111,6 +147,8 @@ def _serve(study: StudyRecord, uri: str, listener: socket.socket) -> None:
 
     with _store_errors_explained():
         handlers.initialize_backend_stores(uri, uri, (study.folder / ARTIFACTS).as_uri())
+    index = Path(app.static_folder, "index.html").read_text(encoding="utf-8")
+    app.view_functions["serve"] = lambda: index.replace("</head>", f"{_FIRST_VISIT}</head>", 1)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="mlflow")  # Its own deprecations, which no user can act on.
     server = make_server(HOST, port, app, threaded=True, fd=listener.fileno())

@@ -22,8 +22,8 @@ from tests.cluster.deployment import SECRETS, environment_of, services, tool
 from tests.cluster.hosts import wait_for
 from tests.inference.models import orchestrate
 from tests.toys import command, run, toy_study
-from tests.tracking.mirrored import free_port, mirrored_study, serving
-from tests.tracking.test_credentials import leaks, sweep_with_mlflow
+from tests.tracking.mirrored import free_port, mirrored_study, serving, sweep_with_mlflow
+from tests.tracking.test_credentials import leaks
 
 pytestmark = pytest.mark.cluster
 PASSWORD = SECRETS["POSTGRES_PASSWORD"]

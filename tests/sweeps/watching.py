@@ -17,7 +17,8 @@ import pytest
 from orchestrator.errors import UserError
 from orchestrator.ledger.store import read_study
 from orchestrator.report.rows import epoch_scores
-from orchestrator.tracking.tracker import MlflowClient, tracking_uri
+from orchestrator.tracking.store import tracking_uri
+from orchestrator.tracking.tracker import MlflowClient
 from tests.toys import run
 
 OFTEN = {"ORCHESTRATE_CHECKPOINT_SECONDS": "0"}
@@ -44,14 +45,14 @@ def assert_mlflow_matches_the_table(out):
     client, trials, arms = mlflow_runs(out)
     assert sorted(int(run.data.tags["trial"]) for run in trials) == list(table.index)
     epochs = {trial.id: trial.epochs for trial in read_study(out).trials}
-    parents = {run.info.run_id: run.info.run_name for run in arms}
+    parents = {run.info.run_id: run.data.tags["arm"] for run in arms}
     for logged in trials:
         row, tags = table.loc[int(logged.data.tags["trial"])], logged.data.tags
         assert (tags["status"], tags["stage"], tags["arm"]) == (row.status, row.stage, row.arm)
         assert parents[tags["mlflow.parentRunId"]] == row.arm
-        assert (
-            logged.info.status == {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}[row.status]
-        )
+        assert logged.info.status == ("FAILED" if row.status == "failed" else "FINISHED")
+        assert ("error" in tags) == (row.status == "failed")
+        assert logged.info.run_name.startswith(f"#{row.name} {row.stage}")
         assert float(logged.data.params["lr"]) == pytest.approx(row.lr)
         assert len(epochs[row.name]) == row.epochs_run
         stored = [

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from orchestrator import UserError, load_model
-from orchestrator.ledger.models import copy_model, model_folder
+from orchestrator.ledger.models import copy_model, model_folder, read_card
 from orchestrator.ledger.standings import in_order, ranking
 from orchestrator.ledger.store import read_study
 from orchestrator.tracking.artifacts import attach
@@ -21,6 +21,7 @@ from orchestrator.tracking.logged_model import REQUIREMENTS, logged_models
 from orchestrator.tracking.tracker import Tracker
 from tests.inference.models import with_code
 from tests.tracking.mirrored import free_port, mirrored_study, serving
+from tests.tracking.test_credentials import leaks
 
 # isort: split
 import mlflow.pyfunc
@@ -51,7 +52,8 @@ def attached(study):
 
 def files_by_arm(tracker):
     return {
-        arm.name: {item.path for item in tracker.client.list_artifacts(tracker.arm_run(arm))} - {"data.json"}
+        arm.name: {item.path for item in tracker.client.list_artifacts(tracker.arm_run(arm).id)}
+        - {"data.json", "attached.json"}
         for arm in tracker.study.arms
     }
 
@@ -73,11 +75,11 @@ def test_the_winner_carries_the_report_and_every_arm_the_data(study):
         best.arm.name: {"report.html", "figures"} | tables,
         other.arm.name: set(),
     }
-    assert [item.path for item in tracker.client.list_artifacts(tracker.arm_run(best.arm), "figures")] == [
+    assert [item.path for item in tracker.client.list_artifacts(tracker.arm_run(best.arm).id, "figures")] == [
         "figures/ranking.png"
     ]
     for arm in study.arms:
-        (used,) = tracker.client.get_run(tracker.arm_run(arm)).inputs.dataset_inputs
+        (used,) = tracker.client.get_run(tracker.arm_run(arm).id).inputs.dataset_inputs
         assert (used.dataset.name, used.dataset.digest) == (study.data.name, study.data.fingerprint)
     before = snapshot(study.folder)
     attached(study)
@@ -118,7 +120,7 @@ def test_a_kill_after_any_step_is_made_good(study):
     """Each try is cut short one step later than the last."""
     for steps in range(100):
         tracker = Tracker(study)
-        tracker.beat = mock.Mock(side_effect=[None] * steps + [KeyboardInterrupt])
+        tracker.heartbeat = mock.Mock(side_effect=[None] * steps + [KeyboardInterrupt])
         with (
             mock.patch.object(tracker.client, "finalize_logged_model", side_effect=KeyboardInterrupt) as last,
             pytest.raises(KeyboardInterrupt),
@@ -143,8 +145,61 @@ def test_a_study_without_a_report_or_a_model_is_attached_too(study):
     assert set().union(*files_by_arm(tracker).values()) == {"summary.csv", "trials.csv", "images.csv"}
 
 
+def test_a_model_stays_current_when_its_folder_is_taken_away(study):
+    attached(study)
+    shutil.rmtree(study.folder / "model")
+    assert [model.tags["superseded"] for model in logged_models(attached(study))] == ["false"]
+
+
+@pytest.mark.slow
+def test_the_lines_in_the_models_description_load_it(study, photo):
+    (model,) = logged_models(attached(study))
+    assert {score.key: score.value for score in model.metrics}["test_accuracy"] == pytest.approx(
+        read_card(study.folder / "model").test["accuracy"]
+    )
+    *lines, last = model.tags["mlflow.note.content"].split("```")[1].removeprefix("python").splitlines()
+    shutil.copy(photo, study.folder / "photo.jpg")
+    script = "\n".join([*lines, f"print({last}.label[0])"])
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=study.folder, text=True)
+    assert printed.strip() == load_model(study.folder).predict(photo).label[0]
+
+
+def test_users_own_files_are_neither_attached_nor_removed(study, tmp_path):
+    (tmp_path / "outside.csv").write_text("private")
+    (study.folder / ".report.json").write_text('{"files": ["figures/ranking.png", "../outside.csv"]}')
+    for folder in ("figures", "model"):
+        (study.folder / folder / "notes.txt").write_text("private")
+    tracker = attached(study)
+    artifacts = study.folder / "mlartifacts"
+    assert not [file for file in artifacts.rglob("*") if file.name in ("notes.txt", "outside.csv")]
+    holder = tracker.arm_run(in_order(ranking(study))[0].arm).id
+    (artifacts / holder / "artifacts/figures/mine.txt").write_text("logged by the user")
+    tracker.client.set_tag(holder, "mlflow.note.content", "My own words")
+    (study.folder / "figures/ranking.png").unlink()
+    assert attached(study).client.get_run(holder).data.tags["mlflow.note.content"] == "My own words"
+    assert [file.name for file in artifacts.glob("*/artifacts/figures/*")] == ["mine.txt"]
+
+
+def test_the_home_folder_is_named_nowhere(study, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/quoll")
+    said = "No such file: /home/quoll/leaves/mask.py"
+    for name in ("trials.csv", "report.html"):
+        (study.folder / name).write_text(said)
+    study.trials[0].error = said
+    study = replace(study, data=replace(study.data, notes=[said], name="/home/quoll/leaves"))
+    (tracker := Tracker(study)).sync_study(study, live=False)
+    attach(tracker, study)
+    assert tracker.runs[f"trial {study.trials[0].id}"].tags["error"] == "No such file: ~/leaves/mask.py"
+    assert not leaks(["quoll"], study.folder / "mlartifacts")
+    assert b"quoll" not in (study.folder / "mlflow.db").read_bytes()
+
+
 def test_a_users_code_runs_under_mlflow_only_with_trust(study, monkeypatch):
+    trial = read_card(folder := study.folder / "model").trial
     _, marker = with_code(study.folder)
+    (folder / "model.json").write_text(
+        read_card(folder).model_copy(update={"trial": trial}).model_dump_json()
+    )
     tracker = attached(study)
     with pytest.raises(UserError, match="ORCHESTRATE_TRUST_CODE=1"):
         loaded(tracker)

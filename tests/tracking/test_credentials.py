@@ -6,20 +6,17 @@ import http.server
 import logging
 import socket
 import threading
-from unittest import mock
 
 import pytest
 
-import orchestrator
 from orchestrator.driver.logfile import logging_to
 from orchestrator.ledger.store import read_study
-from orchestrator.report.writer import write_report
 from orchestrator.tracking import credentials
 from orchestrator.tracking.credentials import redacted
 from orchestrator.tracking.mirror import Mirror
 from tests.inference.models import orchestrate
-from tests.toys import sweep_here, toy_study
-from tests.tracking.mirrored import free_port, mirrored_study
+from tests.toys import toy_study
+from tests.tracking.mirrored import free_port, mirrored_study, sweep_with_mlflow
 
 PIECES = ["quoll7", "zebra9", base64.b64encode(b"me:quoll7/zebra9").decode()]
 PASSWORDS = [
@@ -51,18 +48,6 @@ def leaks(secrets, *places):
             content = bytes(file) + (file.read_bytes() if file.is_file() else b"")
             found += [file for secret in secrets if secret.encode() in content]
     return found
-
-
-def sweep_with_mlflow(study, out):
-    """`sweep_here`, with the real mirror and the real report."""
-    real = orchestrator.sweep
-
-    def sweep(*arguments, **options):
-        with mock.patch.multiple("orchestrator.driver.sweep", Mirror=Mirror, write_report=write_report):
-            return real(*arguments, **options)
-
-    with mock.patch("orchestrator.sweep", sweep):
-        return sweep_here(study, out)
 
 
 @pytest.fixture(autouse=True)

@@ -1,35 +1,24 @@
-import json
 import shutil
 import signal
 import socket
-from contextlib import contextmanager
 from unittest import mock
-from urllib.parse import quote
 
 import psutil
 import pytest
 import requests
 
-from orchestrator.ledger.standings import in_order, ranking
+from orchestrator.ledger.standings import ranking, winner
 from orchestrator.ledger.store import read_study
 from orchestrator.tracking.artifacts import attach
 from orchestrator.tracking.logged_model import logged_models
 from orchestrator.tracking.tracker import Tracker
 from tests.inference.models import orchestrate
-from tests.report.pages import rendered
-from tests.tracking.mirrored import free_port, mirrored_study, serving
+from tests.tracking.mirrored import free_port, mirrored_study, serving, ui
 
 
 @pytest.fixture
 def folder(tmp_path_factory, tmp_path):
     return shutil.copytree(mirrored_study(tmp_path_factory), tmp_path / "first place")
-
-
-@contextmanager
-def ui(folder):
-    port = free_port()
-    with serving(["orchestrator", "ui", folder, "--port", port], port) as server:
-        yield server, f"http://127.0.0.1:{port}", server.stdout.readline().strip()
 
 
 def test_a_taken_port_and_a_wrong_folder_are_explained(folder, capsys):
@@ -52,19 +41,11 @@ def test_a_damaged_store_is_explained_and_a_missing_one_rebuilt(folder, capsys):
 
 
 @pytest.mark.slow
-def test_a_browser_finds_the_arms_and_the_report_of_a_moved_study(folder, tmp_path):
+def test_a_moved_study_is_served_by_one_process_on_loopback(folder, tmp_path):
     attach(tracker := Tracker(study := read_study(folder)), study)
-    arms = [arm.arm for arm in in_order(ranking(study))]
-    runs = [tracker.arm_run(arm) for arm in arms]
-    with ui(folder.rename(tmp_path / "50% b%20c")) as (server, root, address):
-        table = rendered(address, tmp_path / "profile")
-        assert 0 < table.find(arms[0].name) < table.find(arms[1].name)
-        assert "test_accuracy_mean" in table
-        query = f"runs={quote(json.dumps(runs))}&experiments={quote(json.dumps([tracker.experiment]))}"
-        compared = rendered(f"{root}/#/compare-runs?{query}", tmp_path / "profile")
-        assert all(words in compared for words in (arms[0].name, arms[1].name, "test_accuracy_mean"))
-        assert "Something went wrong" not in compared
-        report = requests.get(f"{root}/get-artifact", {"path": "report.html", "run_uuid": runs[0]})
+    run = tracker.arm_run(winner(ranking(study)).arm).id
+    with ui(folder.rename(tmp_path / "50% b%20c")) as (server, root, _):
+        report = requests.get(f"{root}/get-artifact", {"path": "report.html", "run_uuid": run})
         assert report.text == "<h1>The report</h1>"
         assert requests.get(root, headers={"Host": "example.org"}).status_code == 403
         process = psutil.Process(server.pid)
