@@ -21,6 +21,12 @@ def sweep(
         Option("--set", metavar="KEY=VALUE", help="Change one key, as in train.epochs=5. Repeatable."),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the study and print the plan only.")] = False,
+    estimate: Annotated[
+        bool,
+        Option(
+            "--estimate", help="Time a few steps of each network, and print how long the study would take."
+        ),
+    ] = False,
     smoke: Annotated[
         bool, Option("--smoke", help="Run every arm once on a few small images, into <out>-smoke.")
     ] = False,
@@ -31,11 +37,16 @@ def sweep(
     """Run a study, or go on with it."""
     from orchestrator.terminal import say
 
-    if dry_run:
+    if dry_run or estimate:
         from orchestrator.driver.plan import make_plan
         from orchestrator.driver.plan_text import print_plan
 
-        print_plan(make_plan(study, data, out, sets or (), smoke, address, dry_run=True), every_arm=True)
+        plan = make_plan(study, data, out, sets or (), smoke, address, dry_run=True)
+        print_plan(plan, every_arm=dry_run)
+        if estimate:
+            from orchestrator.driver.estimate import print_estimate
+
+            print_estimate(plan)
         return
     try:
         results = orchestrator.sweep(study, data, out, set=sets or (), smoke=smoke, address=address)

@@ -5,7 +5,6 @@ from collections import Counter
 from orchestrator.driver.plan import Plan
 from orchestrator.driver.smoke import IMAGES_PER_CLASS
 from orchestrator.ledger.stages import STAGES, Stage
-from orchestrator.study.recipe import Augmentation
 from orchestrator.terminal import on_stdout, say
 from orchestrator.training.model_spec import ModelSpec
 
@@ -42,24 +41,12 @@ def print_plan(plan: Plan, every_arm: bool = False) -> None:
 
 def _cache_bytes(plan: Plan, images: int) -> float:
     pixels = {(net.info.image_size, net.recipe.preprocess) for net in plan.specs}
-    features = {_feature_set(net): _feature_bytes(net) for net in plan.specs if net.recipe.freeze}
+    features = {net.feature_set: _feature_bytes(net) for net in plan.specs if net.recipe.freeze}
     return images * (sum(3 * size**2 for size, _ in pixels) + sum(features.values()))
 
 
-def _feature_set(net: ModelSpec) -> tuple[object, ...]:
-    recipe = net.recipe
-    return (
-        net.weights_key,
-        recipe.image_size,
-        recipe.preprocess,
-        recipe.augmentation,
-        net.info.feature_values,
-    )
-
-
 def _feature_bytes(net: ModelSpec) -> int:
-    views = net.recipe.views if net.recipe.augmentation != Augmentation() else 0
-    return net.info.feature_values * (4 + 2 * views)
+    return net.info.feature_values * (4 + 2 * net.recipe.stored_views)
 
 
 def _output_bytes(plan: Plan, images: int) -> float:

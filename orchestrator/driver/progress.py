@@ -9,23 +9,24 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from orchestrator.driver.estimate import LONG_SECONDS, ways_to_shorten
+from orchestrator.driver.plan import Plan
 from orchestrator.ledger.records import Trial
 from orchestrator.ledger.standings import rank, winner
 from orchestrator.metrics import METRICS, score_text
 from orchestrator.search.forecast import Forecast
 from orchestrator.search.queue import TrialQueue
-from orchestrator.study.schema import Study
-from orchestrator.terminal import console, counted, printable, say
+from orchestrator.terminal import console, counted, duration, printable, say
 from orchestrator.training.job import Update
 
 REDRAW_SECONDS = 0.5
 FIRST_LINE_SECONDS, LINE_SECONDS = 20, 60
 MOST_ROWS = 16
-LONG_SECONDS = 12 * 3600
 
 
 class View:
-    def __init__(self, queue: TrialQueue) -> None:
+    def __init__(self, plan: Plan, queue: TrialQueue) -> None:
+        self.plan = plan
         self.queue, self.metric, self.forecast = queue, queue.study.metric, Forecast(queue)
         self.live: Live | None = None
         self.began = time.monotonic()
@@ -70,7 +71,9 @@ class View:
             and time.monotonic() > self.began + FIRST_LINE_SECONDS
         ):
             self.advised = True
-            say(f"This study needs about {duration(left)} here. {ways_to_cut(self.queue.study)}")
+            costs = {self.queue.arms[arm].arm.name: work for arm, work in self.forecast.work().items()}
+            say(f"This study needs about {duration(left)} here, and Ctrl-C stops it.")
+            say(ways_to_shorten(self.plan, costs, left))
 
     def _name(self, trial: Trial) -> str:
         return f"Trial {trial.id} ({self.queue.arms[trial.arm].arm.name}; {trial.label})"
@@ -123,20 +126,3 @@ class View:
         parts += [f"{rate:,.0f} images/s"] if rate else []
         parts += [f"about {duration(left)} left"] if left is not None else []
         return ", ".join(parts)
-
-
-def ways_to_cut(study: Study) -> str:
-    text = (
-        "To cut it down, stop with Ctrl-C and add, for example, --set data.per_class=50 "
-        "--set train.image_size=128 --set train.epochs=8 --set trials=4 --set repeats=3"
-    )
-    if several := [name for name, values in study.compare.items() if len(values) > 1]:
-        text += f"\nOr compare less at once: --set 'compare.{several[0]}=[...]' keeps only the values that you list."
-    return text
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.0f} s"

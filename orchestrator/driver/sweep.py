@@ -131,7 +131,7 @@ def _train(
 ) -> None:
     if stored := sum(t.status != "running" for arm in queue.standings for t in arm.trials):
         say(f"{stored:,} trials are already done, and are not run again.")
-    view = View(queue)
+    view = View(plan, queue)
     controller = TrialController(queue, ledger, inputs, [view.hear, mirror.hear])
     if not scratch:
         return

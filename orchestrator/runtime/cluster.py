@@ -3,11 +3,11 @@
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -47,6 +47,12 @@ def connected_ray(address: str) -> Iterator[Path]:
             yield scratch
     finally:
         ray.shutdown()
+
+
+def on_a_worker[T](cpus: int, gpus: int, function: Callable[..., T], *arguments: object) -> T:
+    """The result of one call, made wherever the cluster has these resources."""
+    task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(lambda: function(*arguments))
+    return cast(T, ray.get(task.remote()))
 
 
 def live_nodes() -> dict[str, tuple[int, int]]:

@@ -45,18 +45,20 @@ class Forecast:
         return sum(update.images for _, update in self.recent) / max(span, 1e-3)
 
     def seconds_left(self) -> float | None:
-        """An arm that has not run yet is taken to cost in proportion to its activations."""
+        if not any(self.images.values()):
+            return None
+        left = sum(self.work().values()) / max(self.queue.slots, 1)
+        return min(left, max(0, self.queue.deadline - time.time())) if self.queue.deadline else left
+
+    def work(self) -> dict[str, float]:
+        """Each arm's seconds left on one worker. One that has not run yet costs in proportion to its activations."""
         arms = self.queue.arms
         paces = {arm: self.seconds[arm] / count for arm, count in self.images.items() if count}
-        if not paces:
-            return None
         per_byte = fmean(pace / _weight(arms[arm]) for arm, pace in paces.items())
-        work = sum(
-            epochs * arms[arm].training_images * paces.get(arm, per_byte * _weight(arms[arm]))
-            for arm, epochs in self._epochs_left()
-        )
-        left = work / max(self.queue.slots, 1)
-        return min(left, max(0, self.queue.deadline - time.time())) if self.queue.deadline else left
+        work = dict.fromkeys(arms, 0.0)
+        for arm, epochs in self._epochs_left():
+            work[arm] += epochs * arms[arm].training_images * paces.get(arm, per_byte * _weight(arms[arm]))
+        return work
 
     def _epochs_left(self) -> Iterator[tuple[str, float]]:
         """An arm's id and a number of epochs, for each trial that has begun and each stage's trials to come."""

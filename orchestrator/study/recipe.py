@@ -147,6 +147,11 @@ class Recipe(Settings):
         return AUGMENTATIONS[self.augment] if isinstance(self.augment, str) else self.augment
 
     @property
+    def stored_views(self) -> int:
+        """How many augmented copies of each image a frozen backbone is run on."""
+        return self.views if self.augmentation != Augmentation() else 0
+
+    @property
     def code(self) -> dict[str, CodeRef]:
         """The user's own functions, by the setting that names each."""
         return {name: ref for name, value in self if name != "weights" and (ref := CodeRef.parse(value))}

@@ -12,7 +12,7 @@ from torch import nn
 
 from orchestrator.cache import Build, write_array
 from orchestrator.hashing import key_of, seed_of
-from orchestrator.study.recipe import Augmentation, Recipe
+from orchestrator.study.recipe import Recipe
 from orchestrator.training import precision
 from orchestrator.training.augment import draw
 from orchestrator.training.folding import fold_batch_norms
@@ -35,7 +35,7 @@ def features(
         "multiscale" if backbone.multiscale else (backbone.reads_map, backbone.pools and backbone.reads_map)
     )
     identity = (VERSION, pixels.stem, recipe.model, weights_key, recipe.separable, reading)
-    views = [PLAIN, *range(recipe.views if recipe.augmentation != Augmentation() else 0)]
+    views = [PLAIN, *range(recipe.stored_views)]
     shape = (len(images.pixels), *backbone.shape)
     piece = max(2, 64 * 224**2 // images.pixels.shape[1] ** 2) if device.type == "cuda" else 8
 

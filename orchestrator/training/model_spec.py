@@ -33,6 +33,18 @@ class ModelSpec:
     weights_key: str
     """Identifies the starting weights; empty from scratch."""
 
+    @property
+    def feature_set(self) -> tuple[object, ...]:
+        """A key that frozen networks share if they read the same stored features."""
+        recipe = self.recipe
+        return (
+            self.weights_key,
+            recipe.image_size,
+            recipe.preprocess,
+            recipe.augmentation,
+            self.info.feature_values,
+        )
+
 
 Arms = list[tuple[Arm, list[ModelSpec]]]
 """Each arm, with a spec for each of its variants."""

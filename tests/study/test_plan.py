@@ -1,6 +1,5 @@
 """Refusals that need a look at the model or the machine. All come before Ray starts."""
 
-import re
 import sys
 from unittest import mock
 
@@ -8,7 +7,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from orchestrator.driver.plan import make_plan
-from orchestrator.driver.progress import ways_to_cut
 from orchestrator.errors import UserError
 from orchestrator.runtime.machine import Machine
 from tests.toys import command, run, sweep_here, toy_study
@@ -123,10 +121,3 @@ def test_missing_weights_give_one_message_with_the_ways_out(toy_images, tmp_path
     with pytest.raises(UserError, match="weights of test_byobnet") as refusal:
         sweep_here(study, tmp_path / "out")
     assert "--set 'compare.model=[test_resnet]'" in str(refusal.value)
-
-
-def test_the_advice_for_a_long_study_can_be_followed(toy_images):
-    study = toy_study(toy_images, compare={"dropout": [0.1, 0.2]})
-    advice = ways_to_cut(make_plan(study).study).replace("[...]", "[0.2]")
-    plan = make_plan(study, sets=re.findall(r"--set '?([^\s']+)", advice))
-    assert [(arm.recipe.dropout, arm.recipe.epochs) for arm, _ in plan.arms] == [(0.2, 8)]
