@@ -20,9 +20,9 @@ def thread_count() -> int:
     return min(cores or 1, MAX_THREADS)
 
 
-def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> Iterator[R]:
     """`map`, in order, with only a few results waiting in memory."""
-    threads = thread_count()
+    threads = threads or thread_count()
     step = max(1, min(MAX_CHUNK, len(items) // (8 * threads)))
     pool = ThreadPoolExecutor(threads, "images")
     waiting: deque[Future[list[R]]] = deque()

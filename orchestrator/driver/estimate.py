@@ -36,9 +36,9 @@ def print_estimate(plan: Plan) -> float:
         for arm, specs in plan.arms:
             paces = [(spec, measure(_typical(plan, arm, spec))) for spec in specs]
             seconds[arm.name] = _arm_seconds(plan, arm, paces)
-            # Augmented views are computed in half precision, at about twice the speed.
+            # The test images are run once more, in full precision.
             once |= {
-                spec.feature_set: plan.images * pace.features * (1 + spec.recipe.stored_views / 2)
+                spec.feature_set: plan.images * pace.features * (1.4 + spec.recipe.stored_views)
                 for spec, pace in paces
                 if spec.recipe.freeze
             }

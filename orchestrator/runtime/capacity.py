@@ -71,6 +71,10 @@ def fit(study: Study, written: Document, arms: Arms, machines: list[Machine], on
         return _on_gpus(least, asked.cpus, usable, max(stages))
     need = max(_comfortable_bytes(arm, net) for arm, networks in arms for net in networks)
     widths = [asked.cpus] if asked.cpus else range(min(machine.cpus for machine in usable), 0, -1)
+    if not asked.cpus and not on_cluster and all(spec.recipe.freeze for _, specs in arms for spec in specs):
+        # Heads train in moments. The time goes on features, and workers share those only view by view.
+        jobs = sum(1 + specs[0].recipe.stored_views for _, specs in arms)
+        widths = [cpus for cpus in widths if cpus >= usable[0].cpus // jobs // asked.workers]
     candidates = [TrialResources(cpus, 0, asked.workers) for cpus in widths]
     # Ray fills a cluster's nodes by their cores alone. On one machine, some cores can be left free instead.
     options = [

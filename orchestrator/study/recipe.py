@@ -185,7 +185,6 @@ class ResolvedRecipe(Recipe):
 CONDITIONS: dict[str, tuple[Callable[[Recipe], bool], str]] = {
     "weights": (lambda r: r.init == "transfer", "init: transfer"),
     "views": (lambda r: r.freeze and r.augmentation != Augmentation(), "freeze: true and an augmentation"),
-    "precision": (lambda r: not r.freeze or r.augmentation != Augmentation(), "an augmentation under freeze"),
     "validation": (lambda r: r.split.count("/") < 2, "a split that names no validation part"),
     "patience": (lambda r: (r.patience or r.epochs) < r.epochs, "more epochs than that"),
     "micro_batch": (

@@ -54,7 +54,7 @@ def measure_pace(recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: boo
         features = 0.0
         if recipe.freeze:
             backbone, images = model.backbone.to(device).eval(), inputs.batch(rows if on_gpu else rows[:4])
-            with torch.no_grad(), precision.full(device):
+            with torch.no_grad(), precision.mixed(device, precision.half_type(device, recipe.precision)):
                 features = _seconds(lambda: backbone(images).cpu(), warm_up=1) / len(images)
             np.save(stored := Path(folder, "features.npy"), np.zeros((batch, *backbone.shape), np.float32))
             inputs = Features(stored, [], device)

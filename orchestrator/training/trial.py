@@ -51,7 +51,8 @@ def start(
     recipe = job.recipe
     model = build(recipe, job.classes, job.weights, job.seed)
     if recipe.freeze:
-        inputs = features(model.backbone, recipe, job.pixels, job.weights_key, device, store)
+        tested = None if job.test is None else np.concatenate([job.test, *job.external.values()])
+        inputs = features(model.backbone, recipe, job.pixels, job.weights_key, device, store, tested)
         trainer = Trainer(job, model.head, model.head, inputs, device, ranks)
     else:
         images = Images(job.pixels, recipe.augmentation, device, job.resident_bytes)
