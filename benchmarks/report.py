@@ -16,8 +16,9 @@ import typer
 
 from orchestrator.files import remove
 from orchestrator.hashing import seed_of
+from orchestrator.metrics import SELECTING
 from tests.report.made_up import MadeUp
-from tests.report.simulation import World, coverage, false_alarms
+from tests.report.simulation import World, coverage, false_alarms, metric_coverage
 
 app = typer.Typer(add_completion=False)
 CROPS = ("Apple", "Cherry_(including_sour)", "Corn_(maize)", "Grape", "Pepper,_bell", "Potato", "Tomato")
@@ -70,20 +71,39 @@ def _timed(command: str, out: Path) -> tuple[float, float]:
 
 
 @app.command("coverage")
-def measure_coverage(runs: int = 500) -> None:
-    """For each number of repeats, the least and the mean coverage over accuracies, test sets and seed spreads."""
-    for repeats in (1, 2, 3, 10):
+def measure_coverage(runs: int = 1000) -> None:
+    """For each design, the least and the mean coverage over accuracies, test sets and seed spreads; and power."""
+    everything, seeds = [], itertools.count()
+    for folds, repeats in ((1, 1), (1, 2), (1, 3), (1, 10), (5, 1), (5, 3)):
         # One repeat claims nothing about other seeds, so it is judged where seeds are all as good.
         spreads = (0,) if repeats == 1 else (0, 0.1, 0.4)
-        worlds = itertools.product((0.8, 0.97, 0.998), ((15, 4), (60, 1), (400, 3)), spreads)
-        held = np.array(
-            [coverage(World(accuracy, *size, repeats, sd), runs) for accuracy, size, sd in worlds]
-        )
-        alarms = false_alarms(World(0.9, 400, 2, repeats, spreads[-1]), arms=6, runs=runs)
+        cases = itertools.product((0.8, 0.97, 0.998), ((15, 4), (60, 1), (400, 3)), spreads)
+        worlds = [World(level, *size, repeats, sd, folds) for level, size, sd in cases]
+        held = [coverage(world, runs, next(seeds)) for world in worlds]
+        # The least of many noisy figures is too low, so the cases that came out low are measured again, and closely.
+        held = [
+            coverage(world, 5 * runs, next(seeds)) if each[:2].min() < 0.93 else each
+            for world, each in zip(worlds, held, strict=True)
+        ]
+        alarms = false_alarms(World(0.9, 400, 2, repeats, spreads[-1], folds), arms=6, runs=runs)
+        print(f"{folds} folds, {repeats} repeats: {_summary(held)}, false alarms {alarms:.1%}", flush=True)
+        everything += held
+    print(f"all: {_summary(everything)}")
+    for name in SELECTING:
+        found = {leaves: metric_coverage(name, leaves, runs // 2) for leaves in (40, 300)}
         print(
-            f"{repeats} repeats: accuracy {held[:, 0].min():.1%} (mean {held[:, 0].mean():.1%}), "
-            f"difference {held[:, 1].min():.1%} (mean {held[:, 1].mean():.1%}), false alarms {alarms:.1%}"
+            f"{name}:",
+            *(f"{n} leaves {a:.1%}, difference {b:.1%};" for n, (a, b) in found.items()),
+            flush=True,
         )
+
+
+def _summary(held: list[np.ndarray]) -> str:
+    least, mean = np.min(held, 0), np.mean(held, 0)
+    return (
+        f"accuracy {least[0]:.1%} (mean {mean[0]:.1%}), difference {least[1]:.1%} (mean {mean[1]:.1%}), "
+        f"power {mean[2]:.1%} (plain margins {mean[3]:.1%})"
+    )
 
 
 if __name__ == "__main__":

@@ -18,8 +18,7 @@ def status(folder: Folder) -> None:
     """Show the progress and standings of a running or finished study."""
     from orchestrator.ledger.standings import in_order, ranking
     from orchestrator.ledger.store import read_study
-    from orchestrator.report.progress import progress_lines
-    from orchestrator.report.standings_text import show_ranking
+    from orchestrator.report.standings_text import progress_lines, show_ranking
     from orchestrator.terminal import say
 
     study = read_study(folder)

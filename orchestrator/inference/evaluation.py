@@ -27,7 +27,7 @@ class Evaluation:
     data: str
     images: int
     scores: dict[str, float]
-    """accuracy, loss, macro_precision, macro_recall and macro_f1, as a sweep computes them."""
+    """Every metric that these images allow, as a sweep computes it."""
     mean_confidence: float
     per_class: list[dict[str, Any]]
     classes: list[str]
@@ -76,11 +76,11 @@ def evaluate(
             scored.append(answer)
     if not scored:
         raise UserError(f"No image could be scored. {excluded[-1].path}: {excluded[-1].reason}")
-    unseen = _figures(np.array(truth)[new], [scored[at] for at in new], model.classes) if new else {}
+    unseen = _figures(np.array(truth)[new], [scored[at] for at in new], model) if new else {}
     return Evaluation(
         arm=model.saved.card.arm,
         data=found.listing.name,
-        **_figures(np.array(truth), scored, model.classes),
+        **_figures(np.array(truth), scored, model),
         matched=matched,
         only_in_data={label: count for label, count in sorted(counts.items()) if label not in matched},
         only_in_model=[name for name in model.classes if name not in matched.values()],
@@ -143,13 +143,14 @@ def _familiar(found: Survey, seen: SeenImages | None) -> tuple[np.ndarray, int]:
     return known_images(found, seen.digests, signatures), unchecked
 
 
-def _figures(truth: np.ndarray, answers: list[Diagnosis], classes: list[str]) -> dict[str, Any]:
-    logits = np.stack([answer.logits for answer in answers])
+def _figures(truth: np.ndarray, answers: list[Diagnosis], model: Model) -> dict[str, Any]:
+    logits, classes = np.stack([answer.logits for answer in answers]), model.classes
+    said = Predictions.from_logits(np.arange(len(truth)), truth, logits, model.saved.card.temperature)
     matrix = confusion(truth, logits.argmax(1), len(classes))
     columns = class_scores(matrix)._asdict()
     return {
         "images": len(truth),
-        "scores": scores(truth, Predictions.from_logits(np.arange(len(truth)), truth, logits)),
+        "scores": scores(truth, said),
         "mean_confidence": float(np.mean([answer.confidence for answer in answers])),
         "per_class": [
             {"class": classes[at]} | {name: column[at].item() for name, column in columns.items()}

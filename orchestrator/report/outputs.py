@@ -10,7 +10,8 @@ from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.stages import STAGES
 from orchestrator.ledger.standings import in_order, ranking, winner
 from orchestrator.ledger.store import Ledger
-from orchestrator.report.rows import TRIAL_COLUMNS, image_columns, summary_rows, trial_rows
+from orchestrator.report.evidence import SMOKE, add_missing_scores
+from orchestrator.report.rows import image_columns, summary_rows, trial_columns, trial_rows
 from orchestrator.report.spreadsheet import write_csv
 
 
@@ -20,23 +21,29 @@ class Results:
     summary: pd.DataFrame
     trials: pd.DataFrame
     winner: str | None
+    """The best arm's name. A smoke run has none."""
     failures: dict[str, str]
     """The arms that ended without a result, each with the first cause."""
 
 
 def write_outputs(ledger: Ledger, study: StudyRecord) -> Results:
+    images = ledger.images(study.data.fingerprint)
+    add_missing_scores(ledger, study, images)
     cohorts, out = ranking(study), study.folder
     arms, best = in_order(cohorts), winner(cohorts)
     summary = pd.DataFrame(summary_rows(cohorts)).astype({"rank": "Int64", "parameters": "Int64"})
-    trials = pd.DataFrame(trial_rows(arms), columns=TRIAL_COLUMNS).astype({"best_epoch": "Int64"})
+    trials = pd.DataFrame(trial_rows(arms), columns=trial_columns(arms)).astype(
+        {"best_epoch": "Int64", "fold": "Int64"}
+    )
+    if study.smoke:
+        summary, trials = summary.assign(rank=pd.NA, note=SMOKE), trials.assign(note=SMOKE)
     write_csv(summary, out / "summary.csv")
     write_csv(trials, out / "trials.csv")
-    images = image_columns(ledger.images(study.data.fingerprint), ledger.folds(study))
-    write_csv(pd.DataFrame(images), out / "images.csv")
+    write_csv(pd.DataFrame(image_columns(images, ledger.folds(study))), out / "images.csv")
     for name in {stage.folder for stage in STAGES.values()}:
         if not (trial := best and best.model_for(name)):
             remove_model(out / name)
         elif (model_folder(out, trial) / CARD).is_file():
             copy_model(model_folder(out, trial), out / name)
     failures = {arm.arm.name: arm.first_error for arm in arms if arm.finished and not arm.scored}
-    return Results(out, summary, trials, best.arm.name if best else None, failures)
+    return Results(out, summary, trials, best.arm.name if best and not study.smoke else None, failures)

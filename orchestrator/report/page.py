@@ -7,61 +7,72 @@ from typing import Any
 
 import jinja2
 
-from orchestrator.report import audit, classes, effort, grids, rankings, score_charts, trial_charts
-from orchestrator.report.answer import answer, caveats
+from orchestrator.report import (
+    audit,
+    class_charts,
+    class_tables,
+    opening,
+    score_charts,
+    score_tables,
+    trial_charts,
+    trial_tables,
+)
 from orchestrator.report.chart import Chart, house_style
-from orchestrator.report.escaping import one_line
-from orchestrator.report.evidence import Evidence
-from orchestrator.report.methods import methods
-from orchestrator.report.picture_charts import mistake_chart, sample_chart
-from orchestrator.report.pictures import Album
-from orchestrator.report.progress import progress_lines
-from orchestrator.report.table import Table
+from orchestrator.report.evidence import SMOKE, Evidence
+from orchestrator.report.methods import BIBLIOGRAPHY, bibliography, methods
+from orchestrator.report.pictures import PictureStore, mistake_chart, sample_chart
+from orchestrator.report.standings_text import progress_lines
+from orchestrator.report.table import Table, one_line
 
 Block = str | Table | Chart | list[Table]
 """A list holds one table for each of the other arms, and is folded away as one."""
 
 
-def write_page(evidence: Evidence, album: Album, fonts: list[str], page: Path) -> None:
-    """Write the page, and beside it the new folders `tables` and `figures`."""
+def write_page(evidence: Evidence, pictures: PictureStore, fonts: list[str], page: Path) -> None:
+    """Write the page, and beside it the bibliography and the new folders `tables` and `figures`."""
     tables, figures = page.with_name("tables"), page.with_name("figures")
+    paragraph = methods(evidence)
+    page.with_name(BIBLIOGRAPHY).write_text(bibliography(paragraph), encoding="utf-8")
     contents = {
         "Ranking": _ranking(evidence),
         "Comparisons": _comparisons(evidence),
-        "Classes": _classes(evidence, album),
+        "Classes": _classes(evidence, pictures),
         "Training": _training(evidence),
         "Cost": _cost(evidence),
-        "Data": _data(evidence, album),
-        "Methods": iter([methods(evidence)]),
+        "Data": _data(evidence, pictures),
+        "Methods": iter([paragraph]),
     }
     with house_style(fonts):
         tables.mkdir()
         figures.mkdir()
         sections = {
-            title: list(_saved(blocks, tables, figures, evidence.provenance))
-            for title, blocks in contents.items()
+            title: list(_saved(blocks, tables, figures, evidence)) for title, blocks in contents.items()
         }
     text = _template().render(
         evidence=evidence,
-        answer=answer(evidence),
-        caveats=list(caveats(evidence)),
+        answer=opening.opening_sentence(evidence),
+        warnings=opening.warnings(evidence),
+        caveats=list(opening.caveats(evidence)),
+        bibliography=BIBLIOGRAPHY,
         progress=progress_lines(evidence.arms),
         sections={title: blocks for title, blocks in sections.items() if blocks},
     )
     page.write_text(text, encoding="utf-8")
 
 
-def _saved(blocks: Iterator[Block], tables: Path, figures: Path, provenance: str) -> Iterator[dict[str, Any]]:
+def _saved(
+    blocks: Iterator[Block], tables: Path, figures: Path, evidence: Evidence
+) -> Iterator[dict[str, Any]]:
     for block in blocks:
         if isinstance(block, Chart):
-            block.save(figures, provenance)
+            block.save(figures, evidence.provenance)
             png = base64.b64encode((figures / f"{block.name}.png").read_bytes()).decode()
             yield {"chart": vars(block) | {"figure": None}, "png": png}  # A drawn figure holds megabytes.
         elif isinstance(block, Table) and block.rows:
-            block.save(tables, provenance)
+            block.save(tables, evidence.provenance, SMOKE * evidence.study.smoke)
             yield {"table": block}
         elif isinstance(block, list) and block:
-            yield {"others": list(_saved(iter(block), tables, figures, provenance))}
+            yield {"others": list(_saved(iter(block), tables, figures, evidence))}
         elif isinstance(block, str) and block:
             yield {"text": block}
 
@@ -79,58 +90,69 @@ def _template() -> jinja2.Template:
 
 def _ranking(evidence: Evidence) -> Iterator[Block]:
     for cohort, arms in evidence.cohorts.items():
-        yield rankings.ranking_table(evidence, cohort)
+        yield score_tables.ranking_table(evidence, cohort)
         if arms[0].complete:
             yield score_charts.ranking_chart(evidence, cohort)
-        yield rankings.leader_table(evidence, cohort)
-    yield effort.failure_table(evidence)
+        if not evidence.study.smoke:
+            yield score_tables.leader_table(evidence, cohort)
+    yield score_tables.external_table(evidence)
+    yield trial_tables.failure_table(evidence)
 
 
 def _comparisons(evidence: Evidence) -> Iterator[Block]:
-    shared = grids.shared_rows(evidence)
-    yield from grids.grid_tables(evidence, shared)
-    yield rankings.transfer_table(evidence)
-    yield grids.shared_table(evidence, shared)
+    yield from score_tables.grid_tables(evidence)
+    if not evidence.study.smoke:
+        yield score_tables.transfer_table(evidence)
+    yield score_tables.shared_table(evidence)
 
 
-def _classes(evidence: Evidence, album: Album) -> Iterator[Block]:
+def _classes(evidence: Evidence, pictures: PictureStore) -> Iterator[Block]:
     if (best := evidence.best) and best.complete:
-        yield classes.class_table(evidence, best, 1)
-        yield score_charts.confusion_chart(evidence, best)
-        mistakes = classes.confident_mistakes(evidence, best)
+        yield class_tables.class_table(evidence, best, 1)
+        yield class_charts.confusion_chart(evidence, best)
+        yield from class_charts.probability_charts(evidence, best)
+    if best and evidence.best_model:
+        mistakes = class_tables.confident_mistakes(evidence, evidence.best_model)
         yield (
-            mistake_chart(evidence, album, best, mistakes) if mistakes else "Its saved model made no mistake."
+            mistake_chart(evidence, pictures, best, mistakes)
+            if mistakes
+            else "Its saved model made no mistake."
         )
-        yield classes.mistake_table(evidence, mistakes)
+        yield class_tables.mistake_table(evidence, mistakes)
     yield from (
-        classes.confusion_table(evidence, arms[0]) for arms in evidence.cohorts.values() if arms[0].complete
+        class_tables.confusion_table(evidence, arms[0])
+        for arms in evidence.cohorts.values()
+        if arms[0].complete
     )
     arms = [placed for ranked in evidence.cohorts.values() for placed in enumerate(ranked, start=1)]
     yield [
-        classes.class_table(evidence, arm, place) for place, arm in arms if arm.complete and arm is not best
+        class_tables.class_table(evidence, arm, place)
+        for place, arm in arms
+        if arm.complete and arm is not best
     ]
 
 
 def _training(evidence: Evidence) -> Iterator[Block]:
-    yield effort.pruning_sentence(evidence)
+    yield from (trial_tables.screening_table(evidence, stage) for stage in trial_tables.screening_stages())
+    yield trial_tables.pruning_sentence(evidence)
     for cohort in evidence.cohorts:
         yield from trial_charts.curve_charts(evidence, cohort)
     if evidence.best:
         yield trial_charts.training_chart(evidence.best)
     for cohort in evidence.cohorts:
         yield from trial_charts.search_chart(evidence, cohort)
-    yield effort.search_table(evidence)
+    yield trial_tables.search_table(evidence)
 
 
 def _cost(evidence: Evidence) -> Iterator[Block]:
     for cohort, arms in evidence.cohorts.items():
         if sum(bool(arm.complete) for arm in arms) > 1:
             yield score_charts.cost_chart(evidence, cohort)
-    yield effort.cost_table(evidence)
+    yield trial_tables.cost_table(evidence)
 
 
-def _data(evidence: Evidence, album: Album) -> Iterator[Block]:
+def _data(evidence: Evidence, pictures: PictureStore) -> Iterator[Block]:
     yield from audit.audit_lines(evidence)
     yield audit.data_table(evidence)
     yield audit.excluded_table(evidence)
-    yield sample_chart(evidence, album)
+    yield sample_chart(evidence, pictures)

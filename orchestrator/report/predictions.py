@@ -1,6 +1,6 @@
-"""`predictions/`: what each complete repeat said of each test image.
+"""`predictions/`: what each tested trial said of each test image, as CSV, and every class's logit beside it.
 
-A large study has over ten million rows, which is too many for `write_csv`. Here a row is joined from pieces
+A large study has over ten million rows, which is too many for `write_csv`. Here a row is joined from strings
 that are each formatted once.
 """
 
@@ -19,7 +19,7 @@ HEADER = "path,label,group,predicted,confidence,loss\n"
 
 
 def write_predictions(ledger: Ledger, evidence: Evidence, keep: bool) -> list[Path]:
-    """A complete trial never changes, so with `keep` the files that exist stay as they are."""
+    """Write each tested trial's files. A complete trial never changes, so with `keep` those that exist stay."""
     folder, images = evidence.study.folder / "predictions", evidence.images
     wanted = {
         folder / f"trial-{trial.id}.csv": trial for arm in evidence.arms for trial in arm.trials if trial.test
@@ -27,6 +27,7 @@ def write_predictions(ledger: Ledger, evidence: Evidence, keep: bool) -> list[Pa
     ours = {folder / f"trial-{trial.id}.csv" for trial in evidence.study.trials if trial.test}
     for file in ours - (set(wanted) if keep else set()):
         remove(file)
+        remove(file.with_suffix(".npz"))
     classes = np.array([_field(name) for name in images.classes], dtype=object)
     known = zip(images.paths, images.labels, images.groups, strict=True)
     starts = np.array(
@@ -35,11 +36,14 @@ def write_predictions(ledger: Ledger, evidence: Evidence, keep: bool) -> list[Pa
     for file, trial in wanted.items():
         if not file.exists():
             said = ledger.predictions(trial)
+            if said.logits is not None:
+                with replacing(file.with_suffix(".npz")) as scratch, scratch.open("wb") as stream:
+                    np.savez(stream, classes=images.classes, logits=said.logits)
             numbers = [*_six_decimals(said.confidence, ","), *_six_decimals(said.loss, "\n")]
-            pieces = np.stack([starts[said.rows], classes[said.predicted], *numbers], 1).ravel().tolist()
-            pieces.insert(0, HEADER)
+            fields = np.stack([starts[said.rows], classes[said.predicted], *numbers], 1).ravel().tolist()
+            fields.insert(0, HEADER)
             with replacing(file) as scratch:
-                scratch.write_bytes("".join(pieces).encode(errors="backslashreplace"))
+                scratch.write_bytes("".join(fields).encode(errors="backslashreplace"))
     return list(wanted)
 
 

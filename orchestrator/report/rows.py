@@ -1,5 +1,6 @@
 """The rows of `trials.csv`, `summary.csv` and `images.csv`. MLflow and the terminal show the same figures."""
 
+from collections.abc import Iterable
 from statistics import fmean, stdev
 from typing import Any
 
@@ -15,10 +16,25 @@ from orchestrator.training.job import Epoch
 
 VALIDATION = tuple(f"val_{name}" for name in SELECTING)
 TEST = tuple(f"test_{name}" for name in METRICS)
-TRIAL_COLUMNS = (
-    *("trial", "arm", "stage", "number", "status", "seed", "epochs_run", "best_epoch", "seconds"),
-    *(*VALIDATION, "val_accuracy_when_pruned", *TEST, "error", *Recipe.model_fields),
-)
+EXTERNAL = "external_"
+
+
+def external_sets(trials: Iterable[Trial]) -> list[str]:
+    """The names of the external sets that any of the trials was scored on."""
+    keys = dict.fromkeys(key for trial in trials for key in trial.scores)
+    return [key.removeprefix(EXTERNAL) for key in keys if key.startswith(EXTERNAL)]
+
+
+def _external_columns(trials: Iterable[Trial]) -> list[str]:
+    return [f"{EXTERNAL}{name}_{metric}" for name in external_sets(trials) for metric in METRICS]
+
+
+def trial_columns(arms: list[Standing]) -> list[str]:
+    external = _external_columns(trial for arm in arms for trial in arm.trials)
+    return [
+        *("trial", "arm", "stage", "number", "fold", "status", "seed", "epochs_run", "best_epoch", "seconds"),
+        *(*VALIDATION, "val_accuracy_when_pruned", *TEST, *external, "error", *Recipe.model_fields),
+    ]
 
 
 def cell(value: Any) -> Any:
@@ -40,6 +56,11 @@ def final_scores(trial: Trial) -> Scores:
     return {f"{prefix}_{name}": value for prefix, found in sets.items() for name, value in found.items()}
 
 
+def fold_number(trial: Trial) -> int | None:
+    """Counted from 1, as in `images.csv`. None without cross-validation."""
+    return trial.fold + 1 if trial.recipe.cohort.folds > 1 else None
+
+
 def trial_rows(arms: list[Standing]) -> list[dict[str, Any]]:
     rows = [
         {
@@ -47,6 +68,7 @@ def trial_rows(arms: list[Standing]) -> list[dict[str, Any]]:
             "arm": arm.arm.name,
             "stage": trial.stage.name,
             "number": trial.number,
+            "fold": fold_number(trial),
             "status": trial.status,
             "seed": trial.seed,
             "epochs_run": len(trial.epochs),
@@ -86,7 +108,7 @@ def summary_rows(cohorts: dict[str, list[Standing]]) -> list[dict[str, Any]]:
 
 
 def arm_figures(arm: Standing) -> dict[str, float | None]:
-    """Means are over complete repeats. The search's own best score is an optimistic one, and stands apart."""
+    """An arm's numbers in `summary.csv`. Means are over complete repeats; the search's best score stands apart."""
     repeats = [final_scores(trial) for trial in arm.complete]
     accuracies = [scores["test_accuracy"] for scores in repeats]
     timed = [epoch.seconds for trial in arm.scored for epoch in trial.epochs]
@@ -105,7 +127,7 @@ def arm_figures(arm: Standing) -> dict[str, float | None]:
         "test_accuracy_sd": stdev(accuracies) if len(repeats) > 1 else None,
         "test_accuracy_min": min(accuracies, default=None),
         "test_accuracy_max": max(accuracies, default=None),
-        **{f"{name}_mean": mean(name) for name in TEST[1:]},
+        **{f"{name}_mean": mean(name) for name in (*TEST[1:], *_external_columns(arm.complete))},
         "parameters": arm.scored[0].parameters if arm.scored else None,
         "seconds_per_epoch": fmean(timed) if timed else None,
         "search_val_accuracy": final_scores(arm.chosen).get("val_accuracy") if arm.chosen else None,

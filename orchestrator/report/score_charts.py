@@ -1,14 +1,11 @@
-"""The figures of test scores: the ranking, the confusion matrix, and accuracy against cost."""
+"""The figures of test scores: the ranking, and accuracy against cost."""
 
 import numpy as np
-from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from orchestrator.ledger.standings import Standing
 from orchestrator.report import chart
 from orchestrator.report.chart import BLUE, GREY, WIDTH, Chart, clipped, label_room
-from orchestrator.report.classes import pooled_confusion
 from orchestrator.report.evidence import Evidence, short_name
 from orchestrator.report.rows import arm_figures
 
@@ -19,52 +16,23 @@ def ranking_chart(evidence: Evidence, cohort: str) -> Chart:
     arms = [
         (place, arm) for place, arm in enumerate(evidence.cohorts[cohort][:RANKED_ARMS], 1) if arm.complete
     ]
-    labels = [f"{place}. {clipped(short_name(arm), 60)}" for place, arm in arms]
+    labels = [f"{place}. " * (not evidence.study.smoke) + clipped(short_name(arm), 60) for place, arm in arms]
     tests = [evidence.tested[arm.arm.id] for _, arm in arms]
     left, height = label_room(labels, 9), 0.22 * len(arms) + 0.1
     figure = Figure((WIDTH, height + 0.8))
     axes, lines = chart.place(figure, left, 0.7, WIDTH - left - 0.3, height), np.arange(len(arms))
-    means, lows, highs = np.array([test.interval for test in tests]).T
+    means, lows, highs = np.array([test.sample.interval for test in tests]).T
     axes.axvline(means[0], color="#dddddd", zorder=0)
     axes.hlines(lines, lows, highs, BLUE)
-    repeats = np.concatenate([test.hits.mean(1) for test in tests])
+    repeats = np.concatenate([test.sample.scores for test in tests])
     axes.plot(repeats, lines.repeat([len(test.numbers) for test in tests]), "|", color=GREY, markersize=8)
     axes.plot(means, lines, "o", color=BLUE, markersize=4)
     axes.set_yticks(lines, labels)
-    axes.set(ylim=(len(arms) - 0.4, -0.6), xlabel="test accuracy")
-    chart.score_axis(axes.xaxis)
+    axes.set(ylim=(len(arms) - 0.4, -0.6), xlabel=f"test {evidence.metric.label}")
+    chart.score_axis(axes.xaxis, evidence.study.metric)
     note = "In order of validation score. A dot is the mean, a line its 95% interval, and a tick one repeat."
-    name, title = evidence.file_name("ranking", cohort), f"Test accuracy, {cohort}"
+    name, title = evidence.file_name("ranking", cohort), f"Test {evidence.metric.label}, {cohort}"
     return Chart(name, title, note, figure, folded=cohort != next(iter(evidence.cohorts)))
-
-
-def confusion_chart(evidence: Evidence, arm: Standing) -> Chart:
-    names, matrix, note = pooled_confusion(evidence, arm)
-    count = len(names)
-    labels = [f"{clipped(name, 44)}  {number}" for number, name in enumerate(names, 1)]
-    size, side = (9 if count <= 20 else 8), max(min(0.6 * count, 5.5), 0.2 * count)
-    left = label_room(labels, size) + 0.2
-    figure = Figure((max(WIDTH, left + side + 0.2), side + 0.85))
-    axes = chart.place(figure, left, 0.7, side, side)
-    shares = matrix / np.maximum(matrix.sum(1, keepdims=True), 1)
-    # A root scale keeps rare mistakes visible beside a full diagonal.
-    axes.pcolormesh(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1), edgecolors="#e8e8e8", linewidth=0.2)
-    cell = side / count * 72
-    for row, column in np.argwhere(matrix):
-        text, colour = str(matrix[row, column]), "white" if shares[row, column] > 0.35 else "black"
-        fitting = min(size, cell * 1.7 / len(text))
-        axes.text(
-            column + 0.5, row + 0.5, text, ha="center", va="center_baseline", size=fitting, color=colour
-        )
-    for index, label in enumerate(labels):
-        axes.text(-4 / cell, index + 0.5, label, ha="right", va="center_baseline", size=size)
-        axes.text(index + 0.5, count + 4 / cell, str(index + 1), ha="center", va="top", size=size)
-    axes.set(
-        xticks=[], yticks=[], ylim=(count, 0), xlabel="predicted class", ylabel="true class", frame_on=False
-    )
-    axes.yaxis.set_label_coords((0.2 - left) / side, 0.5)
-    note += " The shade is the share of the row."
-    return Chart("confusion", f"Confusion matrix, {arm.arm.name}", note, figure)
 
 
 def cost_chart(evidence: Evidence, cohort: str) -> Chart:

@@ -1,5 +1,7 @@
-"""A table, and its three files. CSV holds the numbers in full; the others hold them as they are shown."""
+"""A table, and its three files. CSV holds the numbers in full; Markdown and LaTeX hold them as they are shown."""
 
+import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +11,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from orchestrator.report.escaping import latex, markdown, one_line
 from orchestrator.report.spreadsheet import write_csv
+from orchestrator.terminal import printable
 
-TEXT, COUNT, PERCENT, POINTS, SIGNED_POINTS, DECIMAL = "", ",d", ".2%", "points", "+points", ".4f"
+TEXT, COUNT, PERCENT, POINTS, SIGNED_POINTS = "", ",d", ".2%", "points", "+points"
 LATEX_ROWS_PER_PAGE = 42
 
 
@@ -57,10 +59,12 @@ class Table:
         spans = [(group, len(list(run))) for group, run in groupby(column.group for column in self.columns)]
         return spans if any(group for group, _ in spans) else []
 
-    def save(self, folder: Path, provenance: str) -> None:
+    def save(self, folder: Path, provenance: str, warning: str = "") -> None:
+        """Write the three files. CSV has no caption, so there a `warning` takes a column."""
         caption = " ".join(filter(None, [f"{self.title}.", self.note, provenance]))
         headings = [column.full_heading for column in self.columns]
-        write_csv(pd.DataFrame(self.rows, columns=headings, dtype=object), folder / f"{self.name}.csv")
+        frame = pd.DataFrame(self.rows, columns=headings, dtype=object)
+        write_csv(frame.assign(note=warning) if warning else frame, folder / f"{self.name}.csv")
         for suffix, lines in (("md", _markdown(self, caption)), ("tex", _latex(self, caption))):
             (folder / f"{self.name}.{suffix}").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
@@ -105,3 +109,58 @@ def _latex_headings(table: Table) -> Iterator[str]:
 
 def _latex_row(cells: list[str]) -> str:
     return " & ".join(map(latex, cells)) + r" \\"
+
+
+_LATEX = {
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+    # After a row's end, a bracket or a star would be read as its argument. Hyphens would join into dashes.
+    **{sign: f"{{{sign}}}" for sign in "[]*"},
+    "-": "-{}",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "`": r"\textasciigrave{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "–": "--",
+    "−": "$-$",
+    "×": r"$\times$",
+    "ß": r"\ss{}",
+    "ø": r"\o{}",
+    "æ": r"\ae{}",
+    "ł": r"\l{}",
+}
+# The combining accents that every LaTeX font encoding has, and the command for each.
+_ACCENTS = dict(
+    zip(
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
+        "`'^~=u.\"rHvc",
+        strict=True,
+    )
+)
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"[\t\n\x85\u2028\u2029]", " ", printable(text))
+
+
+def markdown(text: str) -> str:
+    """Escape `text` for Markdown. An underscore inside a word is left alone, since it cannot start emphasis there."""
+    signs = r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
+    return re.sub(signs, r"\\\g<0>", one_line(text))
+
+
+def latex(text: str) -> str:
+    return "".join(map(_latex_character, unicodedata.normalize("NFC", one_line(text))))
+
+
+def _latex_character(character: str) -> str:
+    if character in _LATEX or character.isascii():
+        return _LATEX.get(character, character)
+    parts = unicodedata.normalize("NFD", character)
+    if parts[0].isascii() and parts[0].isalpha() and parts[1:] in _ACCENTS:
+        return f"\\{_ACCENTS[parts[1]]}{{{parts[0]}}}"
+    # XeLaTeX and LuaLaTeX take any character. pdfLaTeX would stop at it, so there it shows as its number.
+    return f"{{\\ifdefined\\Umathcode {character}\\else(U+{ord(character):04X})\\fi}}"

@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from orchestrator.ledger.records import Trial
@@ -23,6 +22,7 @@ from orchestrator.study.recipe import shown
 ARMS_PER_FIGURE = 24
 # The colour of each kind of curve, and the mark at its end.
 KINDS = {
+    "screening trial": ("#cc79a7", "."),
     "search trial": (GREY, "."),
     "pruned": (ORANGE, "x"),
     "failed": (RED, "s"),
@@ -57,7 +57,7 @@ def _curves_figure(arms: list[tuple[int, Standing]], metric: str) -> Figure:
         kinds |= _draw_curves(axes, arm.trials, metric)
         axes.set_title(textwrap.fill(clipped(f"{place}. {short_name(arm)}", 62), 36), size=8.5)
         axes.set(xlabel="epoch", ylabel=f"validation {METRICS[metric].label}")
-    _legend(figure, [(kind, *look, "-") for kind, look in KINDS.items() if kind in kinds])
+    chart.legend(figure, [(kind, *look, "-") for kind, look in KINDS.items() if kind in kinds])
     return figure
 
 
@@ -91,7 +91,9 @@ def training_chart(arm: Standing) -> Chart:
         axes.set(xlabel="epoch", ylabel=metric)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         chart.score_axis(axes.yaxis, metric)
-    _legend(figure, [("training", GREY, ".", "-"), ("validation", BLUE, ".", "-"), ("kept", ORANGE, "", ":")])
+    chart.legend(
+        figure, [("training", GREY, ".", "-"), ("validation", BLUE, ".", "-"), ("kept", ORANGE, "", ":")]
+    )
     note = f"Trial {trial.id}. Training scores are taken with augmentation and dropout on, so they can be the worse."
     return Chart("training", f"Training and validation, {arm.arm.name}", note, figure)
 
@@ -119,7 +121,9 @@ def search_chart(evidence: Evidence, cohort: str) -> Iterator[Chart]:
         axes.set(xlabel=setting, ylabel=f"validation {METRICS[metric].label}")
         chart.score_axis(axes.yaxis, metric)
     entries = [(clipped(name, 36), colour, "s", "") for name, colour in zip(series, COLOURS, strict=False)]
-    _legend(figure, [*entries, ("complete", "black", "o", ""), ("when pruned", "black", "x", "")], columns=4)
+    chart.legend(
+        figure, [*entries, ("complete", "black", "o", ""), ("when pruned", "black", "x", "")], columns=4
+    )
     note = "A cross is the score at which a trial was pruned, and is not a final one."
     name, title = evidence.file_name("search", cohort), f"Score against each searched setting, {cohort}"
     yield Chart(name, title, note, figure, folded=cohort != next(iter(evidence.cohorts)))
@@ -138,7 +142,7 @@ def _series(arms: list[Standing]) -> dict[str, list[Standing]]:
 
 
 def _setting_axis(axes: Axes, setting: str, arms: list[Standing]) -> list[str]:
-    """Returns the choices in the order in which they stand on the axis, or nothing for numbers."""
+    """Set up the axis of a searched setting. Returns its choices in order, or nothing for numbers."""
     spans = [arm.arm.search[setting] for arm in arms if setting in arm.arm.search]
     values: list[Any] = [
         v for span in spans for v in (span if isinstance(span, list) else (span["low"], span["high"]))
@@ -165,10 +169,3 @@ def _setting_axis(axes: Axes, setting: str, arms: list[Standing]) -> list[str]:
 def _point(trial: Trial, setting: str, choices: list[str], metric: str) -> tuple[float, float]:
     epoch, value = trial.best if trial.status == "complete" else trial.epochs[-1], trial.recipe.plain(setting)
     return choices.index(shown(value)) if choices else value, epoch.validation[metric]
-
-
-def _legend(figure: Figure, entries: list[tuple[str, str, str, Any]], columns: int = 5) -> None:
-    handles = [
-        Line2D([], [], color=colour, marker=mark, linestyle=line, ms=5) for _, colour, mark, line in entries
-    ]
-    figure.legend(handles, [entry[0] for entry in entries], loc="upper left", ncols=columns)

@@ -23,7 +23,7 @@ LOCK = ".report.lock"
 
 
 def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -> Path:
-    """Does nothing if the files already show this state of the study.
+    """Write the report, unless its files already show this state of the study.
 
     The folder's copy of a user's preprocessing is run, to picture a leaf under it, only with `trust_code`.
     """
@@ -37,33 +37,34 @@ def write_report(ledger: Ledger, study: StudyRecord, trust_code: bool = False) -
         if intact and not stamp["lacks_pictures"]:
             return out / PAGE
 
-        from orchestrator.report.evidence import gather
-        from orchestrator.report.fonts import fonts_for
+        from orchestrator.report.chart import fonts_for
+        from orchestrator.report.evidence import add_missing_scores, gather
         from orchestrator.report.page import write_page
-        from orchestrator.report.pictures import Album
+        from orchestrator.report.pictures import PictureStore
         from orchestrator.report.predictions import write_predictions
 
         # A write that is cut short must not pass for the old one.
         write_durably(out / STAMP, json.dumps({"files": stamp.get("files", [])}).encode())
+        add_missing_scores(ledger, study, images)
         evidence = gather(ledger, study, images)
-        album = Album(evidence, trust_code)
+        pictures = PictureStore(evidence, trust_code)
         files = write_predictions(ledger, evidence, keep=stamp.get("naming") == naming)
         fonts, boxes = fonts_for(str([vars(study.data), [arm.name for arm in study.arms], study.text]))
         if boxes:
             say(f"No installed font has '{min(boxes)}', so the figures show a box. Install one that has it.")
         with tempfile.TemporaryDirectory(prefix=f".part-{os.getpid()}-", dir=out) as scratch:
-            write_page(evidence, album, fonts, Path(scratch, PAGE))
+            write_page(evidence, pictures, fonts, Path(scratch, PAGE))
             names = [
                 file.relative_to(scratch).as_posix() for file in Path(scratch).rglob("*") if file.is_file()
             ]
             _publish(Path(scratch), out, names, stamp.get("files", [PAGE]))
-        album.discard_unused()
+        pictures.discard_unused()
         names += [file.relative_to(out).as_posix() for file in files]
         stamp = {
             "state": state,
             "naming": naming,
             "files": names,
-            "lacks_pictures": album.lacking or bool(boxes),
+            "lacks_pictures": pictures.lacking or bool(boxes),
         }
         write_durably(out / STAMP, json.dumps(stamp).encode())
     return out / PAGE
@@ -95,12 +96,12 @@ def _state(study: StudyRecord) -> list[object]:
         study.text,
         study.environment,
         vars(study.data),
-        repr(study.arms),
+        repr([study.arms, study.external]),
         trials,
     ]
 
 
 def _program() -> list[str]:
-    """Another release may write another report from the same ledger."""
+    """Digests of the report's own code, since another release may write another report from the same ledger."""
     results = Path(__file__).parent
-    return [file_digest(file) for file in sorted([*results.rglob("*.py"), *results.rglob("*.jinja")])]
+    return [file_digest(file) for file in sorted([*results.glob("*.py"), *results.glob("templates/*")])]

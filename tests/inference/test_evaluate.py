@@ -22,7 +22,7 @@ def test_the_winners_test_images_give_the_winners_score(study, tmp_path, orchest
             (tmp_path / images.paths[row]).parent.mkdir(exist_ok=True)
             shutil.copy(images.files[row], tmp_path / images.paths[row])
     scores = json.loads(orchestrate("evaluate", study, tmp_path, "--json").out)["scores"]
-    assert scores == trial.test | {"loss": pytest.approx(trial.test["loss"], abs=1e-5)}
+    assert scores == pytest.approx(trial.test, abs=1e-5)
 
 
 def test_training_images_are_told_from_the_rest_wherever_they_are(study, tmp_path, orchestrate):

@@ -11,7 +11,7 @@ from orchestrator.hashing import key_of
 from orchestrator.ledger.records import ArmRecord, DataRecord, Description, ImageRecords, Trial
 from orchestrator.ledger.stages import STAGES
 from orchestrator.ledger.store import open_ledger
-from orchestrator.metrics import Predictions, scores
+from orchestrator.metrics import Predictions, measurable, scores
 from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import Recipe, ResolvedRecipe, shown
 from orchestrator.study.schema import Study
@@ -32,6 +32,14 @@ class MadeUp:
     metric: str = "accuracy"
     name: str = "toy"
     smoke: bool = False
+    final_fit: bool = False
+    sampler: object = lambda number: "tpe"
+    external: tuple = ()
+    """Names of external sets, on which `accuracy` is asked under that name."""
+    labels: object = None
+    """Each leaf's class, from its number and its place from 0 to 1. The lowest places are tested on."""
+    says: object = None
+    """Changes a trial's predicted classes."""
     train: dict = field(default_factory=lambda: {"augment": "none"})
     search: dict = field(default_factory=lambda: SEARCH)
     accuracy: object = lambda arm, part: 0.8
@@ -54,7 +62,7 @@ class MadeUp:
             "sampler": "tpe",
             "pruner": "halving",
             "seed": 0,
-            "final_fit": False,
+            "final_fit": self.final_fit,
             "data": "photos",
             "train": self.train,
         }
@@ -62,6 +70,7 @@ class MadeUp:
         with open_ledger(folder, create=True) as ledger:
             known = ledger.arms()
             machine = {"cpus": 2, "gpus": [], "libraries": LIBRARIES}
+            machine |= {"python": "3.14.0", "system": "Linux x86_64", "nodes": 1, "memory_gb": 8.0}
             study = Description(Study(**settings), str(settings), None, self.smoke, machine, data)
             ledger.describe(study, Defaults(), arms, images, splits)
             for arm in arms:
@@ -84,6 +93,7 @@ class MadeUp:
         """Three photos to a leaf, and test sets that nest."""
         groups = np.arange(self.images) // 3
         labels, place = groups % len(self.classes), groups // len(self.classes) % 10 / 10
+        labels = self.labels(groups, place) if self.labels else labels
         folder.mkdir(exist_ok=True)
         for label in range(len(self.classes)):
             Image.new("RGB", (32, 32), (40, 220 - 5 * label, 60)).save(folder / f"{label}.png")
@@ -102,7 +112,7 @@ class MadeUp:
 
     def _run(self, ledger, arm, labels, test):
         random, point = np.random.default_rng(int(arm.id, 16)), {}
-        for stage, count in (("search", self.trials), ("repeat", self.repeats)):
+        for stage, count in (("search", self.trials), ("repeat", self.repeats), ("final", self.final_fit)):
             for number in range(count):
                 if not (status := self.fate(arm.compared, stage, number)):
                     continue
@@ -118,14 +128,14 @@ class MadeUp:
                     own,
                     ResolvedRecipe(**arm.fixed | own),
                     0.0,
-                    "tpe" * (stage == "search"),
+                    self.sampler(number) * (stage == "search"),
                     status=status,
                 )
                 level = self.accuracy(arm.compared, "validation") - (
                     0.01 * number if stage == "search" else 0
                 )
                 self._train(trial, level, random)
-                tested = stage == "repeat" and status == "complete"
+                tested = trial.has_model = stage != "search" and status == "complete"
                 said = {"test": self._test(trial, arm, labels, test, random)} if tested else None
                 ledger.save(trial, len(trial.epochs), said)
 
@@ -143,11 +153,16 @@ class MadeUp:
         count, truth = len(self.classes), labels[rows]
         wrong = random.random(len(rows)) > self.accuracy(arm.compared, "test")
         predicted = (truth + wrong * np.minimum(random.geometric(0.5, len(rows)), count - 1)) % count
+        predicted = self.says(trial, predicted) if self.says else predicted
         logits = np.eye(count)[predicted] * random.uniform(1, 6, (len(rows), 1)) + random.random(
             (len(rows), count)
         )
         said = Predictions.from_logits(rows, truth, logits)
-        trial.scores = {"test": scores(truth, said)}
+        trial.scores = {"test": scores(truth, said, measurable(truth, said))}
+        for name in self.external:
+            trial.scores[f"external_{name}"] = {
+                "accuracy": self.accuracy(arm.compared, name) + trial.number / 100
+            }
         return said
 
 

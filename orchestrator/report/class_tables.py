@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.ledger.standings import Standing
-from orchestrator.metrics import class_scores, confusion
+from orchestrator.metrics import Predictions, class_scores, confusion
 from orchestrator.report.evidence import Evidence
 from orchestrator.report.table import COUNT, PERCENT, Column, Table
 from orchestrator.terminal import counted
 
-SCORES = ("precision", "recall", "F1")
+SCORES = ("precision", "recall", "F1", "sensitivity", "specificity")
 MISTAKES_SHOWN = 12
 MATRIX_CLASSES = 60
 
@@ -24,19 +24,25 @@ class Mistake(NamedTuple):
 
 def class_table(evidence: Evidence, arm: Standing, place: int) -> Table:
     classes, matrices = evidence.images.classes, _matrices(evidence, arm)
-    scores = np.mean([class_scores(matrix)[:3] for matrix in matrices], 0)
+    scores = np.mean([_scores(matrix) for matrix in matrices], 0)
     support, errors = matrices[0].sum(1), sum(matrices) * (1 - np.eye(len(classes), dtype=int))
     rows: list[list[Any]] = [
-        [name, *scores[:, label], support[label], classes[wrong.argmax()] if wrong.any() else None]
+        [
+            name,
+            *(scores[:, label] if support[label] else [None] * len(SCORES)),
+            support[label],
+            classes[wrong.argmax()] if wrong.any() else None,
+        ]
         for label, (name, wrong) in enumerate(zip(classes, errors, strict=True))
     ]
-    macro = [np.mean([t.test[f"macro_{name.lower()}"] for t in arm.complete]) for name in SCORES]
-    rows.append(["macro average", *macro, support.sum(), None])
+    rows.append(["macro average", *scores[:, support > 0].mean(1), support.sum(), None])
     rows.append(["weighted average", *np.average(scores, 1, support), support.sum(), None])
     return Table(
         f"{evidence.file_name('classes', arm.arm.cohort)}-rank{place}",
         f"Test scores by class, {arm.arm.name}",
-        f"Means over {counted(len(matrices), 'repeat')}. Support counts test images.",
+        f"Means over {counted(len(matrices), 'repeat')}. Support counts test images, "
+        "and a class without any is in no average. "
+        "Sensitivity is recall, and specificity is the share of other classes' images that are not given this one.",
         [
             Column("class"),
             *(Column(name, PERCENT) for name in SCORES),
@@ -45,6 +51,12 @@ def class_table(evidence: Evidence, arm: Standing, place: int) -> Table:
         rows,
         folded=arm is not evidence.best,
     )
+
+
+def _scores(matrix: np.ndarray) -> list[np.ndarray]:
+    precision, recall, f1, support = class_scores(matrix)
+    false_alarms = (matrix.sum(0) - matrix.diagonal()) / np.maximum(support.sum() - support, 1)
+    return [precision, recall, f1, recall, 1 - false_alarms]
 
 
 def pooled_confusion(evidence: Evidence, arm: Standing) -> tuple[list[str], np.ndarray, str]:
@@ -71,18 +83,19 @@ def confusion_table(evidence: Evidence, arm: Standing) -> Table:
     )
 
 
-def confident_mistakes(evidence: Evidence, arm: Standing) -> list[Mistake]:
-    """Of the arm's saved model, and at most one for each group, so that one leaf cannot fill the sheet."""
-    tested, classes = evidence.tested[arm.arm.id], evidence.images.classes
-    wrong = np.flatnonzero(~tested.hits[0])
-    wrong = wrong[np.argsort(-tested.first.confidence[wrong], kind="stable")]
-    firsts = np.sort(np.unique(tested.groups[wrong], return_index=True)[1])
+def confident_mistakes(evidence: Evidence, said: Predictions) -> list[Mistake]:
+    """The surest wrong answers, at most one for each group, so that one leaf cannot fill the sheet."""
+    images = evidence.images
+    truth, groups = np.array(images.labels)[said.rows], np.array(images.groups)[said.rows]
+    wrong = np.flatnonzero(said.predicted != truth)
+    wrong = wrong[np.argsort(-said.confidence[wrong], kind="stable")]
+    firsts = np.sort(np.unique(groups[wrong], return_index=True)[1])
     return [
         Mistake(
-            int(tested.rows[index]),
-            classes[tested.truth[index]],
-            classes[tested.first.predicted[index]],
-            float(tested.first.confidence[index]),
+            int(said.rows[index]),
+            images.classes[truth[index]],
+            images.classes[said.predicted[index]],
+            float(said.confidence[index]),
         )
         for index in wrong[firsts[:MISTAKES_SHOWN]]
     ]

@@ -1,12 +1,15 @@
-"""The tables of what the search chose, what training cost, and what failed."""
+"""The tables of what screening and the search chose, what training cost, and what failed."""
 
 from collections import Counter
 from typing import Any
 
 from orchestrator.ledger.records import Trial
+from orchestrator.ledger.stages import SEARCH, STAGES, Stage
+from orchestrator.ledger.standings import best_first
+from orchestrator.metrics import METRICS
 from orchestrator.report.evidence import Evidence
 from orchestrator.report.rows import arm_figures
-from orchestrator.report.table import COUNT, DECIMAL, PERCENT, TEXT, Column, Table
+from orchestrator.report.table import COUNT, TEXT, Column, Table
 from orchestrator.study.recipe import shown
 
 OUTCOMES = ("complete", "pruned", "failed")
@@ -26,6 +29,38 @@ def pruning_sentence(evidence: Evidence) -> str:
     return (
         f"Pruning stopped {sum(trial.status == 'pruned' for trial in ended):,} of {len(ended):,} search trials, "
         f"and saved {bound}{saved:,} of the search's {whole:,} epochs ({saved / whole:.0%})."
+    )
+
+
+def screening_stages() -> list[Stage]:
+    """The stages, other than the search, whose trials each try a model of their own."""
+    return [stage for stage in STAGES.values() if stage.explores and stage is not SEARCH]
+
+
+def screening_table(evidence: Evidence, stage: Stage) -> Table:
+    metric, rows = evidence.metric, []
+    for arm in evidence.arms:
+        ranked = best_first(arm.stages[stage], evidence.study.settings)
+        for trial in ranked + [trial for trial in arm.stages[stage] if trial.status == "failed"]:
+            score = trial.best.validation[evidence.study.metric] if trial.status == "complete" else None
+            rows.append(
+                [
+                    arm.arm.name + f", fold {trial.fold + 1}" * bool(arm.folds),
+                    trial.recipe.model,
+                    trial.status,
+                    score,
+                    trial.parameters,
+                ]
+            )
+    columns = [
+        Column("arm"),
+        Column("model"),
+        Column("status"),
+        Column(metric.label, metric.format, "validation"),
+    ]
+    note = "Each arm's best first. No test image was used, and the best score is optimistic."
+    return Table(
+        stage.name, f"The {stage.noun}s", note, [*columns, Column("parameters", COUNT)], rows, len(rows) > 12
     )
 
 
@@ -52,21 +87,20 @@ def search_table(evidence: Evidence) -> Table:
         for arm in arms
     ]
     note = "Saved epochs are those that pruned trials did not run."
+    if any(arm.folds for arm in arms):
+        note += " Each fold chose for itself: the settings shown are the first fold's, and trials.csv has them all."
     return Table("search", "The search in each arm", note, columns, rows, folded=len(rows) > 12)
 
 
 def cost_table(evidence: Evidence) -> Table:
-    scores = {
-        "test_accuracy_mean": Column("accuracy", PERCENT, "test"),
-        "test_loss_mean": Column("loss", DECIMAL, "test"),
-        "test_macro_precision_mean": Column("precision", PERCENT, "test, macro"),
-        "test_macro_recall_mean": Column("recall", PERCENT, "test, macro"),
-        "test_macro_f1_mean": Column("F1", PERCENT, "test, macro"),
-        "parameters": Column("parameters", COUNT),
-        "seconds_per_epoch": Column("seconds per epoch", ",.2f"),
-    }
-    columns = {"n": Column("n", COUNT), "failed": Column("failed", COUNT)} | scores
     figures = {arm.arm.name: arm_figures(arm) for arm in evidence.arms if arm.scored}
+    columns = {"n": Column("n", COUNT), "failed": Column("failed", COUNT)}
+    for name, metric in METRICS.items():
+        if any(each[f"test_{name}_mean"] is not None for each in figures.values()):
+            group = "test, macro" if metric.label.startswith("macro ") else "test"
+            columns[f"test_{name}_mean"] = Column(metric.label.removeprefix("macro "), metric.format, group)
+    columns["parameters"] = Column("parameters", COUNT)
+    columns["seconds_per_epoch"] = Column("seconds per epoch", ",.2f")
     rows = [[name, *(each[key] for key in columns)] for name, each in figures.items()]
     note = (
         "Means over n repeats, each on its cohort's test set. Times depend on what else shared the machine."
