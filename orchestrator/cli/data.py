@@ -25,13 +25,29 @@ def audit(
     source: Source,
     sets: DataKeys = None,
     as_json: Annotated[bool, Option("--json", help="Print every finding as JSON.")] = False,
+    labels: Annotated[
+        bool, Option("--labels", help="Also list the labels that look wrong. Downloads a small network once.")
+    ] = False,
 ) -> None:
     """Say what is in a data set and what is wrong with it, and draw a contact sheet of its groups."""
     from orchestrator.data import audit as auditing
     from orchestrator.terminal import printable
 
-    findings: dict[str, Any] = auditing.audit(data_spec(source, sets))
-    print(json.dumps(findings, indent=2) if as_json else printable(auditing.describe(findings)))
+    spec = data_spec(source, sets)
+    findings: dict[str, Any] = auditing.audit(spec)
+    if not as_json:
+        print(printable(auditing.describe(findings)), flush=True)
+    if labels:
+        from orchestrator.data.catalogue import catalogue
+        from orchestrator.inference import label_audit
+        from orchestrator.training.allocator import keep_freed_pages
+
+        keep_freed_pages()
+        findings |= label_audit.audit_labels(catalogue(spec, pooled=True))
+        if not as_json:
+            print(f"\n{label_audit.describe(findings)}")
+    if as_json:
+        print(json.dumps(findings, indent=2))
 
 
 def init(

@@ -20,6 +20,8 @@ Arm = Annotated[
     str | None, Option(metavar="NAME", help="Another arm than the winner, named as in summary.csv.")
 ]
 Trust = Annotated[bool, Option("--trust-code", help="Run the Python file that the model carries.")]
+CALIBRATION_IMAGES, CHECKED_IMAGES = 100, 1000
+FLAGS = {True: "true", False: "false", None: ""}
 
 
 def predict(
@@ -28,26 +30,28 @@ def predict(
     explain: Annotated[
         Path | None, Option(metavar="OUTDIR", help="Write a Grad-CAM overlay of each photo there.")
     ] = None,
+    top: Annotated[int, Option(metavar="K", min=1, help="List the K likeliest classes of each photo.")] = 1,
     arm: Arm = None,
     trust_code: Trust = False,
 ) -> None:
-    """Diagnose photos. Prints CSV: path,label,confidence."""
+    """Diagnose photos. Prints CSV: path,label,confidence,familiar."""
     model = _load(folder, arm, trust_code)
     from orchestrator.inference.overlays import Overlays
     from orchestrator.inference.photos import gather
     from orchestrator.report.spreadsheet import inert
     from orchestrator.terminal import counted, printable, say
 
-    photos, done = gather(images), 0
+    photos, done, unfamiliar = gather(images), 0, 0
     overlays = Overlays(model, explain) if explain else None
     table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(["path", "label", "confidence"])
+    table.writerow(["path", *model.ranked_columns(top), "familiar"])
     for found in model.diagnose(photos):
         if found.error:
             say(f"Skipped {found.path}: {found.error}", style="yellow")
             continue
-        names = (inert(printable(str(name))) for name in (found.path, found.label))
-        table.writerow([*names, f"{found.confidence:.4f}"])
+        cells = [found.path, *model.ranked(found, top).values(), FLAGS[found.familiar]]
+        table.writerow(inert(printable(cell)) if isinstance(cell, str) else f"{cell:.4f}" for cell in cells)
+        unfamiliar += found.familiar is False
         if overlays:
             overlays.write(Path(str(found.path)))
         done += 1
@@ -55,6 +59,12 @@ def predict(
         raise UserError("No photo could be diagnosed.")
     if done < len(photos):
         say(f"Skipped {len(photos) - done:,} of {counted(len(photos), 'photo')}.", style="yellow")
+    if unfamiliar:
+        say(
+            f"Unlike the photos that the model learnt from: {unfamiliar:,} of {counted(done, 'photo')}. "
+            "Do not rely on a label where familiar is false.",
+            style="yellow",
+        )
     if overlays:
         say(f"Wrote {counted(done, 'overlay')} to {explain}.")
 
@@ -89,25 +99,41 @@ def evaluate(
 def export(
     folder: Folder,
     onnx: Annotated[Path, Option(metavar="FILE", help="The .onnx file to write.")],
+    int8: Annotated[
+        bool,
+        Option("--int8", help="Make it about a quarter of the size. Needs the study's folder and images."),
+    ] = False,
     arm: Arm = None,
+    trust_code: Trust = False,
 ) -> None:
     """Write a model for phones and edge boxes."""
-    from orchestrator.inference.locate import locate
+    from orchestrator.inference.locate import locate, sample_images
 
-    place = locate(folder, arm)
-    from orchestrator.inference.export import export_onnx
+    place, onnx = locate(folder, arm), onnx.expanduser()
+    from orchestrator.data.preprocess import color
+    from orchestrator.inference.export import check_target, export_onnx, left_to_app
     from orchestrator.inference.saved import read_model
     from orchestrator.terminal import say
 
-    saved = read_model(place)
-    say("Exporting and checking the model ...")
-    difference = export_onnx(saved, onnx)
-    say(f"Wrote {onnx}. Under ONNX Runtime its probabilities are within {difference:.0e} of torch's.")
-    if saved.recipe.preprocess != "color":
-        say(
-            f"The preprocessing '{saved.recipe.preprocess}' is not in the file: apply it to each resized photo.",
-            style="yellow",
+    check_target(onnx)
+    saved, photos = read_model(place), None
+    left = left_to_app(saved)
+    if int8:
+        preprocess = color if left == "color" else saved.preprocessor(trust_code)
+        photos = (
+            sample_images(folder, saved.card, "train", CALIBRATION_IMAGES, preprocess),
+            sample_images(folder, saved.card, "validation", CHECKED_IMAGES, preprocess),
         )
+    say("Exporting and checking the model ...")
+    found = export_onnx(saved, onnx, photos)
+    if found.int8:
+        say(f"Wrote {onnx}, with int8 {found.int8.quantised}.\n{found.int8.table()}")
+    else:
+        say(
+            f"Wrote {onnx}. Under ONNX Runtime its probabilities are within {found.difference:.0e} of torch's."
+        )
+    if left != "color":
+        say(f"The preprocessing '{left}' is not in the file: apply it to each resized photo.", style="yellow")
 
 
 def _load(folder: Path, arm: str | None, trust_code: bool) -> Model:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,11 @@ class Evaluation:
     """Images that the model was trained or validated on, their copies, and others with the same leaf id."""
     unseen_scores: dict[str, float] | None
     """Without those. None if there is no other image."""
+    familiar_share: float | None
+    """Of the scored images, those that are like the training images. None if the model cannot tell."""
+    familiar_accuracy: float | None
+    unfamiliar_accuracy: float | None
+    """Each is None where there is no such image."""
 
 
 def evaluate(
@@ -62,7 +68,7 @@ def evaluate(
     rows = [row for row in rows if found.entries[row].label in matched]
     answers = track(model.diagnose([Path(found.files[row]) for row in rows]), "Scoring", len(rows))
     excluded = exclusions(found)
-    familiar, unchecked = _familiar(found, seen)
+    trained, unchecked = _trained(found, seen)
     truth: list[int] = []
     scored, new = [], []
     for row, answer in zip(rows, answers, strict=True):
@@ -70,7 +76,7 @@ def evaluate(
         if answer.error:
             excluded.append(Excluded(entry.path, entry.label, answer.error))
         else:
-            if not familiar[row]:
+            if not trained[row]:
                 new.append(len(truth))
             truth.append(model.classes.index(matched[entry.label]))
             scored.append(answer)
@@ -88,6 +94,7 @@ def evaluate(
         notes=_notes(found, part, model.saved.card.data if seen is None else None, unchecked),
         seen=len(truth) - len(new),
         unseen_scores=unseen.get("scores"),
+        **_by_familiarity([model.classes[label] for label in truth], scored),
     )
 
 
@@ -131,7 +138,7 @@ def _rows(found: Survey, part: str | None) -> list[int]:
     return rows
 
 
-def _familiar(found: Survey, seen: SeenImages | None) -> tuple[np.ndarray, int]:
+def _trained(found: Survey, seen: SeenImages | None) -> tuple[np.ndarray, int]:
     """Which images the model has seen in some form, and for how many of `seen` no copy could be sought."""
     if seen is None:
         return np.zeros(len(found.entries), bool), 0
@@ -158,6 +165,17 @@ def _figures(truth: np.ndarray, answers: list[Diagnosis], model: Model) -> dict[
         ],
         "classes": classes,
         "confusion": matrix.tolist(),
+    }
+
+
+def _by_familiarity(truth: list[str], answers: list[Diagnosis]) -> dict[str, Any]:
+    right: dict[bool | None, list[bool]] = {True: [], False: [], None: []}
+    for label, answer in zip(truth, answers, strict=True):
+        right[answer.familiar].append(answer.label == label)
+    return {
+        "familiar_share": None if right[None] else len(right[True]) / len(answers),
+        "familiar_accuracy": fmean(right[True]) if right[True] else None,
+        "unfamiliar_accuracy": fmean(right[False]) if right[False] else None,
     }
 
 

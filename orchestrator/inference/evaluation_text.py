@@ -1,7 +1,7 @@
 """An evaluation, as a person reads it."""
 
 from orchestrator.inference.evaluation import Evaluation
-from orchestrator.terminal import counted, some
+from orchestrator.terminal import counted, listed, some
 
 
 def describe(result: Evaluation) -> str:
@@ -12,7 +12,11 @@ def describe(result: Evaluation) -> str:
         f"Macro precision {scores['macro_precision']:.2%}, recall {scores['macro_recall']:.2%}, "
         f"F1 {scores['macro_f1']:.2%}. Loss {scores['loss']:.4f}. Mean confidence {result.mean_confidence:.2%}."
     )
-    return "\n\n".join(filter(None, [_unseen(result), headline, _table(result), "\n".join(_remarks(result))]))
+    return "\n\n".join(
+        filter(
+            None, [_unseen(result), headline, _familiar(result), _table(result), "\n".join(_remarks(result))]
+        )
+    )
 
 
 def _unseen(result: Evaluation) -> str:
@@ -25,6 +29,14 @@ def _unseen(result: Evaluation) -> str:
         f"{counted(result.images - result.seen, 'image')} that the model has not seen. Report these.\n"
         f"The figures below also hold {result.seen:,} of leaves that it was trained or validated on."
     )
+
+
+def _familiar(result: Evaluation) -> str:
+    if result.familiar_share is None:
+        return ""
+    parts = {"familiar": result.familiar_accuracy, "unfamiliar": result.unfamiliar_accuracy}
+    scores = listed(f"{score:.2%} on the {name} ones" for name, score in parts.items() if score is not None)
+    return f"{result.familiar_share:.1%} of the images are familiar to the model. Accuracy is {scores}."
 
 
 def _table(result: Evaluation) -> str:

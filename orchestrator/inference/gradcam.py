@@ -2,6 +2,7 @@
 
 Each position of a feature map keeps its own gradient (the HiResCAM form). Under a head that pools this is
 plain Grad-CAM, and under one that does not, such as `dense` or VGG's, it stays true to what the head reads.
+The `multiscale` head reads several maps, and their evidence is added up.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
 
 from orchestrator.errors import UserError
 from orchestrator.inference.saved import SavedModel
@@ -21,12 +23,19 @@ class GradCam:
         """Refuses a network that has no map to show."""
         self._network = saved.network()
         self._net = cast(Any, self._network.backbone.net)
-        self._features = torch.empty(0)
+        self._kept: list[Tensor] = []
+        backbone = self._network.backbone
         with torch.no_grad():
-            is_map = self._network.backbone.feature_map(torch.zeros(1, 3, saved.size, saved.size)).ndim == 4
-        if is_map:
+            is_map = backbone.feature_map(torch.zeros(1, 3, saved.size, saved.size)).ndim == 4
+        self._channels_last = getattr(self._net, "output_fmt", None) == "NHWC"
+        if backbone.multiscale:
+            stages = backbone.stages
+            cast(Any, backbone).stages = lambda images: self._keep_stages(*stages(images), is_map)
+        elif is_map:
             forward_features = self._net.forward_features
-            self._net.forward_features = lambda *args, **kwargs: self._keep(forward_features(*args, **kwargs))
+            self._net.forward_features = lambda *args, **kwargs: self._keep_map(
+                forward_features(*args, **kwargs)
+            )
         elif hasattr(self._net, "num_prefix_tokens") and hasattr(self._net, "blocks"):
             # After the last attention only the class token counts, so the patches are read just before it.
             self._net.blocks[-1].norm1.register_forward_hook(lambda _, __, tokens: self._keep(tokens))
@@ -44,19 +53,38 @@ class GradCam:
     @torch.enable_grad()
     def heat(self, pixels: np.ndarray) -> np.ndarray:
         """A coarse square map between 0 and 1, for the class that the network gives these pixels."""
+        self._kept = []
         logits = self._network(as_input(torch.from_numpy(pixels[None])))[0]
         # What raises every class alike is no evidence for any of them.
-        (gradient,) = torch.autograd.grad(logits.max() - logits.mean(), self._features)
-        heat = self._by_place(self._features.detach()[0], gradient[0]).relu()
+        gradients = torch.autograd.grad(logits.max() - logits.mean(), self._kept)
+        maps = [
+            self._by_place(kept.detach()[0], its[0]) for kept, its in zip(self._kept, gradients, strict=True)
+        ]
+        # Finer maps are summed into the cells of the coarsest, so that each stage counts by its evidence.
+        cells = min(each.shape for each in maps)
+        heat = (
+            torch.stack([adaptive_avg_pool2d(each[None] * each.numel(), cells)[0] for each in maps])
+            .sum(0)
+            .relu()
+        )
         return (heat / heat.max().clamp(min=1e-20)).numpy()
 
     def _keep(self, features: Tensor) -> Tensor:
-        self._features = features.detach().requires_grad_()
-        return self._features.clone()  # The next layer may work in place.
+        self._kept.append(features.detach().requires_grad_())
+        return self._kept[-1].clone()  # The next layer may work in place.
+
+    def _keep_map(self, features: Tensor) -> Tensor:
+        if self._channels_last:
+            return self._keep(features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return self._keep(features)
+
+    def _keep_stages(self, last: Tensor, maps: list[Tensor], is_map: bool) -> tuple[Tensor, list[Tensor]]:
+        """A transformer's last features are its class token's, which has no place."""
+        return self._keep_map(last) if is_map else last, [self._keep(each) for each in maps]
 
     def _by_place(self, features: Tensor, gradient: Tensor) -> Tensor:
         if features.ndim == 3:
-            return (features * gradient).sum(-1 if getattr(self._net, "output_fmt", None) == "NHWC" else 0)
+            return (features * gradient).sum(0)
         # Gradients are averaged here, or a few blank patches on which attention parks would take all the heat.
         first = self._net.num_prefix_tokens
         patches = features[first:] @ gradient[first:].mean(0)

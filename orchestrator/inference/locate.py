@@ -5,10 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.data.inspection import read_again
+from orchestrator.data.parallel import in_parallel
+from orchestrator.data.preprocess import Preprocessor
+from orchestrator.data.splits import Split, SplitKey
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.ledger.models import CARD, model_folder, read_card
+from orchestrator.ledger.models import CARD, ModelCard, model_folder, read_card
+from orchestrator.ledger.records import ImageRecords, Trial
 from orchestrator.ledger.standings import Standing, in_order, ranking, winner
 from orchestrator.ledger.store import FILE, open_ledger, read_study
+from orchestrator.training.familiarity import evenly
 
 
 def locate(folder: Path, arm: str | None) -> Path:
@@ -31,8 +37,47 @@ class SeenImages(NamedTuple):
     """Format 1 did not store them."""
 
 
+class Labelled(NamedTuple):
+    pixels: np.ndarray
+    """N × size × size × 3 bytes."""
+    labels: np.ndarray
+
+
 def seen_images(folder: Path, trial: int) -> SeenImages | None:
     """The images that a trial was trained or validated on. A model folder alone does not say."""
+    if not (found := _trial_data(folder, trial)):
+        return None
+    record, split, images, signatures = found
+    rows = split.rows("validation", *record.stage.trains_on)
+    digests, files = {images.digests[row] for row in rows}, [images.files[row] for row in rows]
+    return SeenImages(digests, files, None if signatures is None else signatures[rows])
+
+
+def sample_images(folder: Path, card: ModelCard, part: str, most: int, preprocess: Preprocessor) -> Labelled:
+    """At most `most` images of a part of the model's split."""
+    if not (found := _trial_data(folder, card.trial)):
+        raise UserError(
+            f"--int8 needs the images that the model learnt from, and {folder} does not record them. "
+            "Give the study's output folder."
+        )
+    _, split, images, _ = found
+    rows, size = evenly(split.rows(part), most), card.recipe.image_size
+
+    def pixels(row: int) -> np.ndarray:
+        return read_again(images.files[row], images.digests[row], size, {}).square(size)
+
+    try:
+        resized = list(in_parallel(pixels, rows.tolist()))
+    except UserError as error:
+        raise UserError(
+            f"--int8 needs the images that the model learnt from. {error}\n"
+            "If they have moved, run the sweep again with --data and their new place."
+        ) from None
+    return Labelled(np.stack([preprocess(each) for each in resized]), np.array(images.labels)[rows])
+
+
+def _trial_data(folder: Path, trial: int) -> tuple[Trial, Split, ImageRecords, np.ndarray | None] | None:
+    """A trial of one of the study's present arms, with its split, images and their signatures."""
     if not (folder / FILE).is_file():
         return None
     with open_ledger(folder) as ledger:
@@ -40,10 +85,10 @@ def seen_images(folder: Path, trial: int) -> SeenImages | None:
         found = next((each for each in study.trials if each.id == trial), None)
         if not found or found.arm not in [arm.id for arm in study.arms]:
             return None
-        rows = ledger.parts(study)[found.recipe.cohort.label].rows("validation", *found.stage.trains_on)
-        images, signatures = ledger.images(study.data.fingerprint), ledger.signatures(study.data.fingerprint)
-    digests, files = {images.digests[row] for row in rows}, [images.files[row] for row in rows]
-    return SeenImages(digests, files, None if signatures is None else signatures[rows])
+        key, cohort = study.data.fingerprint, found.recipe.cohort
+        splits = ledger.splits(study.settings.seed)[key]
+        split = splits.get(SplitKey(cohort, found.stage.draw(found.number)), splits[SplitKey(cohort)])
+        return found, split, ledger.images(key), ledger.signatures(key)
 
 
 def _in_study(folder: Path, arm: str | None) -> Path:

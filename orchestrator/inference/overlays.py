@@ -1,5 +1,8 @@
 """The pictures that `predict --explain` writes: a photo, and beside it the same photo under its heat map."""
 
+import itertools
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
@@ -16,6 +19,7 @@ from orchestrator.inference.photos import decoded
 
 SIDE = 448
 OPACITY = 0.6
+SIGNATURE = b"orchestrate predict --explain"
 
 
 class Overlays:
@@ -29,10 +33,10 @@ class Overlays:
     def write(self, photo: Path) -> Path:
         shown = _in_proportion(photo)
         both = np.hstack([shown, _blended(shown, self._cam.heat(self.model.pixels(photo)))])
-        target = self.folder / overlay_name(photo)
+        target = next(filter(_may_write, (self.folder / name for name in overlay_names(photo))))
         try:
             with replacing(target) as scratch:
-                Image.fromarray(both).save(scratch, "JPEG", quality=90)
+                Image.fromarray(both).save(scratch, "JPEG", quality=90, comment=SIGNATURE)
         except OSError as error:
             raise self._unwritable(error) from None
         return target
@@ -41,10 +45,21 @@ class Overlays:
         return UserError(f"Cannot write to {self.folder}: {error.strerror}. Give --explain another folder.")
 
 
-def overlay_name(photo: Path) -> str:
-    """The photo's folder and name, and a hash of its path that keeps photos of one name apart."""
+def overlay_names(photo: Path) -> Iterator[str]:
+    """The photo's folder and name, and a hash of its path that keeps photos of one name apart. Then with numbers."""
     words = f"{photo.absolute().parent.name}-{photo.stem}".encode(errors="replace")[-150:]
-    return f"{words.decode(errors='ignore').lstrip('.')}-{key_of(str(photo.resolve()))[:8]}{OVERLAY_SUFFIX}"
+    stem = f"{words.decode(errors='ignore').lstrip('.')}-{key_of(str(photo.resolve()))[:8]}"
+    yield stem + OVERLAY_SUFFIX
+    yield from (f"{stem}-{number}{OVERLAY_SUFFIX}" for number in itertools.count(2))
+
+
+def _may_write(file: Path) -> bool:
+    """Whether the name is free, or holds an earlier overlay."""
+    try:
+        with Image.open(file, formats=["JPEG"]) as image:
+            return image.info.get("comment") == SIGNATURE
+    except OSError:
+        return not os.path.lexists(file)
 
 
 def _in_proportion(photo: Path) -> np.ndarray:

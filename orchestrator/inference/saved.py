@@ -1,5 +1,7 @@
 """A model folder, read as something that a stranger may have written."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +11,11 @@ import torch
 
 from orchestrator.data.preprocess import Preprocessor, preprocessor
 from orchestrator.errors import UserError
-from orchestrator.ledger.models import CARD, CODE, WEIGHTS, ModelCard, read_card, unusable_card
+from orchestrator.ledger.card_text import SMOKE_WARNING
+from orchestrator.ledger.models import CARD, CODE, FAMILIARITY, WEIGHTS, ModelCard, read_card, unusable_card
 from orchestrator.study.recipe import ResolvedRecipe
+from orchestrator.terminal import say
+from orchestrator.training.familiarity import Familiarity
 from orchestrator.training.model import Classifier, build
 
 
@@ -33,17 +38,28 @@ class SavedModel:
 
     def network(self) -> Classifier:
         """A fresh copy, ready to predict."""
-        try:
-            with torch.random.fork_rng(devices=[]):
-                network = build(self.recipe, len(self.card.classes))
+        with self._reading(WEIGHTS), torch.random.fork_rng(devices=[]):
+            network = build(self.recipe, len(self.card.classes))
             network.load_state_dict(safetensors.torch.load_file(self.folder / WEIGHTS))
-        except (OSError, RuntimeError, AssertionError, safetensors.SafetensorError) as error:
+        return network.eval().requires_grad_(False)
+
+    def familiarity(self, width: int) -> Familiarity[torch.Tensor]:
+        """For descriptors of `width` values."""
+        with self._reading(FAMILIARITY):
+            found = Familiarity(**safetensors.torch.load_file(self.folder / FAMILIARITY))
+            found.novelty(torch.zeros(1, width)).item()
+        return found
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, TypeError, AssertionError, safetensors.SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0].rstrip(": ")
             raise UserError(
-                f"{self.folder / WEIGHTS} does not hold the weights that {CARD} describes ({cause}). "
+                f"{self.folder / name} does not hold the weights that {CARD} describes ({cause}). "
                 "Copy the model's folder again."
             ) from None
-        return network.eval().requires_grad_(False)
 
     def preprocessor(self, trust_code: bool) -> Preprocessor:
         if not self.recipe.code:
@@ -63,4 +79,6 @@ def read_model(folder: Path) -> SavedModel:
         raise unusable_card(folder, f"timm {timm.__version__} has no model '{card.recipe.model}'")
     if any(ref.file != Path(CODE) or (folder / CODE).is_symlink() for ref in card.recipe.code.values()):
         raise unusable_card(folder, f"a model's code can only be the file {CODE} in its own folder")
+    if card.smoke:
+        say(SMOKE_WARNING, style="yellow")
     return SavedModel(folder, card)

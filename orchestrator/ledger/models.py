@@ -10,18 +10,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
+import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from orchestrator.errors import UserError
-from orchestrator.files import set_aside, write_durably
+from orchestrator.files import set_aside, without_home, write_durably
+from orchestrator.ledger.card_text import card_text
 from orchestrator.ledger.records import Trial
 from orchestrator.metrics import Scores
 from orchestrator.study.recipe import ResolvedRecipe
+from orchestrator.training.familiarity import Familiarity
 
 FORMAT_VERSION = 2
 CARD = "model.json"
 WEIGHTS = "model.safetensors"
 CODE = "preprocess.py"
+FAMILIARITY = "familiarity.safetensors"
+TEXT = "model-card.md"
 
 
 class ModelCard(BaseModel):
@@ -39,32 +45,57 @@ class ModelCard(BaseModel):
     data: str
     test: Scores | None = None
     """This very model's scores on the test images. None if it is untested."""
+    external: dict[str, Scores] = {}
+    """The same on each external set, by its name."""
+    images: int | None = None
+    """How many it was trained on."""
+    credit: str = ""
+    synthetic: bool = False
+    licence: str = ""
+    """Of the pretrained weights, as timm gives it."""
+    knows_familiar: bool = False
+    """Whether the folder describes the features of the training images."""
     smoke: bool = False
     format_version: int = FORMAT_VERSION
 
     @property
     def files(self) -> list[str]:
         """The other files of the model's folder that belong to the model."""
-        return [WEIGHTS, *[CODE] * bool(self.recipe.code)]
+        held = {
+            WEIGHTS: True,
+            CODE: self.recipe.code,
+            FAMILIARITY: self.knows_familiar,
+            TEXT: self.format_version > 1,
+        }
+        return [name for name, there in held.items() if there]
 
 
 def model_folder(study_folder: Path, trial: Trial) -> Path:
     return study_folder / "models" / str(trial.id)
 
 
-def write_model(folder: Path, card: ModelCard, weights: bytes) -> None:
+def write_model(
+    folder: Path, card: ModelCard, weights: bytes, familiarity: Familiarity[np.ndarray] | None = None
+) -> None:
     """`card.recipe` names the user's files where they now are. The model gets its own copy of the code."""
     files, recipe = {WEIGHTS: weights}, card.recipe
     if ref := recipe.code.get("preprocess"):
         files[CODE], recipe = ref.file.read_bytes(), recipe.replace(preprocess=str(ref.at(CODE)))
     if recipe.weights:
         recipe = recipe.replace(weights=Path(recipe.weights).name)
-    _write(folder, files, card.model_copy(update={"recipe": recipe}).model_dump_json(indent=2).encode())
+    if familiarity:
+        files[FAMILIARITY] = safetensors.numpy.save(familiarity._asdict())
+    shared = {"recipe": recipe, "knows_familiar": bool(familiarity), "arm": without_home(card.arm)}
+    card = card.model_copy(update=shared)
+    _write(folder, files | {TEXT: card_text(card).encode()}, card.model_dump_json(indent=2).encode())
 
 
 def copy_model(source: Path, target: Path) -> None:
     """Make a real copy, so that nothing done to the winner's folder can harm the arm's own."""
-    files = {name: (source / name).read_bytes() for name in (*read_card(source).files, CARD)}
+    card = read_card(source)
+    files = {name: (source / name).read_bytes() for name in (*card.files, CARD) if name != TEXT}
+    if TEXT in card.files:  # It is only derived, so its loss must not stop the copy.
+        files[TEXT] = card_text(card).encode()
     if not all(
         (target / name).is_file() and (target / name).read_bytes() == new for name, new in files.items()
     ):

@@ -19,6 +19,7 @@ from orchestrator.metrics import SelectionKey, scores
 from orchestrator.search.jobs import PreparedInputs
 from orchestrator.search.optuna_search import first_judged_epoch
 from orchestrator.search.queue import ArmState, TrialQueue
+from orchestrator.training.familiarity import fit_familiarity
 from orchestrator.training.job import ANY_SCORE, CHECKPOINT_SECONDS, WORKER_DIED, Job, Outcome, Update
 
 log = logging.getLogger(__name__)
@@ -138,6 +139,7 @@ class TrialController:
         }
         if outcome.model:
             code = state.registered.recipe_at(trial.point, trial.stage).code
+            origins = outcome.trained_on
             card = ModelCard(
                 classes=list(catalogue.classes),
                 recipe=trial.recipe.replace(
@@ -149,9 +151,19 @@ class TrialController:
                 stage=trial.stage.name,
                 data=catalogue.name,
                 test=trial.test or None,
+                external={
+                    name.removeprefix("external_"): found
+                    for name, found in trial.scores.items()
+                    if name.startswith("external_")
+                },
+                images=origins and origins.images,
+                credit=catalogue.credit,
+                synthetic=catalogue.synthetic,
+                licence=origins.licence if origins else "",
                 smoke=self.smoke,
             )
-            write_model(model_folder(self.ledger.folder, trial), card, outcome.model)
+            familiarity = origins and fit_familiarity(origins.descriptors, catalogue.groups[origins.rows])
+            write_model(model_folder(self.ledger.folder, trial), card, outcome.model, familiarity)
 
     def _release(self, state: ArmState, trial: Trial) -> None:
         del self.queue.running[trial.id]

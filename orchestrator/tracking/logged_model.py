@@ -33,7 +33,14 @@ REQUIREMENTS = (
 """What loading and predicting import. Orchestrate itself is on no index, and travels inside the model."""
 SIGNATURE = ModelSignature(
     Schema([ColSpec("binary", "image")]),
-    Schema([ColSpec("string", "label"), ColSpec("double", "confidence"), ColSpec("string", "error")]),
+    Schema(
+        [
+            ColSpec("string", "label"),
+            ColSpec("double", "confidence"),
+            ColSpec("string", "error"),
+            ColSpec("boolean", "familiar", required=False),
+        ]
+    ),
 )
 USAGE = """{standing} To load it{where}:
 

@@ -30,6 +30,7 @@ class LeafClassifier(PythonModel):
     ) -> pd.DataFrame:
         # `bytes` refuses text, so that no request can have the server open a path.
         found = self.model.predict([bytes(image) for image in model_input["image"]])
+        found["familiar"] = found["familiar"].mask(found["error"] != "", False)
         return found.drop(columns="path").fillna({"label": "", "confidence": 0.0})
 
 

@@ -72,6 +72,18 @@ class Epoch:
 
 
 @dataclass(frozen=True)
+class TrainedOn:
+    """What a model's folder records of its origins."""
+
+    images: int
+    rows: np.ndarray
+    """A sample of the training images."""
+    descriptors: np.ndarray
+    licence: str
+    """Of the pretrained weights."""
+
+
+@dataclass(frozen=True)
 class Outcome:
     status: Literal["complete", "failed", "out of time"]
     error: str = ""
@@ -83,6 +95,8 @@ class Outcome:
     model: bytes | None = None
     micro_batch: int | None = None
     """What the recipe's was lowered to, if memory ran out."""
+    trained_on: TrainedOn | None = None
+    """It comes with `model`."""
 
 
 @dataclass

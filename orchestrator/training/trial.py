@@ -14,14 +14,17 @@ from orchestrator.cache import cached
 from orchestrator.errors import UserError
 from orchestrator.metrics import Predictions
 from orchestrator.training import precision
+from orchestrator.training.descriptors import describe_training_images
 from orchestrator.training.distributed import SINGLE_RANK, DistributedContext
 from orchestrator.training.features import Store, features
 from orchestrator.training.inputs import Images
-from orchestrator.training.job import OUT_OF_MEMORY, Epoch, Job, Outcome, Update, is_machine_fault
+from orchestrator.training.job import OUT_OF_MEMORY, Epoch, Job, Outcome, TrainedOn, Update, is_machine_fault
 from orchestrator.training.loop import Diverged, Trainer
 from orchestrator.training.model import Classifier, build, count_parameters
 
 UPDATE_SECONDS = 2.0
+DESCRIBED = 1000
+"""The most training images by which a model learns what is familiar."""
 CHECKPOINT_SHARE = 0.025
 """The share of training time that may go on taking checkpoints and waiting until they are written."""
 LONGEST_PAUSE_SECONDS = 900
@@ -91,12 +94,12 @@ def _updates(job: Job, device: torch.device, ranks: DistributedContext, store: S
         if saving:
             saved = ranks.now()
             pause = min((saved - now) / CHECKPOINT_SHARE, LONGEST_PAUSE_SECONDS)
-    update.outcome = _outcome(job, model, trainer)
+    update.outcome = _outcome(job, model, trainer, store)
     update.seconds = time.time() - sent
     yield update
 
 
-def _outcome(job: Job, model: Classifier, trainer: Trainer) -> Outcome:
+def _outcome(job: Job, model: Classifier, trainer: Trainer, store: Store) -> Outcome:
     parameters = count_parameters(model)
     if not trainer.best_weights:
         return Outcome("out of time", parameters=parameters, micro_batch=trainer.lowered_micro_batch)
@@ -114,13 +117,24 @@ def _outcome(job: Job, model: Classifier, trainer: Trainer) -> Outcome:
         for name, (rows, logits) in evaluated.items()
     }
     bar = job.send_model_above
+    sent = bar is not None and trainer.best.selection_key(job.metric) > bar
     return Outcome(
         "complete" if trainer.finished else "out of time",
         parameters=parameters,
         temperature=temperature,
         predictions=predictions if trainer.finished else {},
-        model=_weights(model) if bar is not None and trainer.best.selection_key(job.metric) > bar else None,
+        model=_weights(model) if sent else None,
+        trained_on=_trained_on(job, model, trainer, store) if sent else None,
         micro_batch=trainer.lowered_micro_batch,
+    )
+
+
+def _trained_on(job: Job, model: Classifier, trainer: Trainer, store: Store) -> TrainedOn:
+    most = DESCRIBED if trainer.finished else DESCRIBED // 5  # The time limit has passed.
+    described = describe_training_images(job, model.backbone, trainer.inputs, most, trainer.device, store)
+    licence = getattr(model.backbone.net, "pretrained_cfg", {}).get("license")
+    return TrainedOn(
+        len(job.train), *described, licence if licence and job.weights and not job.recipe.weights else ""
     )
 
 

@@ -1,18 +1,22 @@
 """Saved models and a finished study, at toy size."""
 
+import copy
 import gc
 import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from orchestrator.cli import main
 from orchestrator.ledger.models import ModelCard, write_model
+from orchestrator.training.augment import as_input
+from orchestrator.training.descriptors import Describing
+from orchestrator.training.familiarity import fit_familiarity
 from orchestrator.training.model import build
-from tests.toys import resolved, sweep_here, toy_study, write_images
+from tests.toys import picture, resolved, sweep_here, toy_study, write_images
 
 CLASSES = ("=1+1", 'blight, "late" <b>', "Leaf_spot")
 MARKING_CODE = """
@@ -40,7 +44,8 @@ def untrained(classes=CLASSES, **settings):
     return recipe, network
 
 
-def save(folder, recipe, network, classes=CLASSES, temperature=0.5):
+def save(folder, recipe, network, classes=CLASSES, temperature=0.5, familiar=(), **fields):
+    """`familiar` holds the pixels of its training images."""
     card = ModelCard(
         classes=classes,
         recipe=recipe,
@@ -49,10 +54,23 @@ def save(folder, recipe, network, classes=CLASSES, temperature=0.5):
         trial=1,
         stage="repeat",
         data="toy",
+        **fields,
     )
     state = {name: value.contiguous() for name, value in network.state_dict().items()}
-    write_model(folder, card, safetensors.torch.save(state))
+    familiarity = None
+    if len(familiar):
+        with torch.no_grad():
+            describing = Describing(copy.deepcopy(network.backbone), recipe.image_size)
+            descriptors = describing(as_input(torch.from_numpy(familiar)))[1].numpy()
+        familiarity = fit_familiarity(descriptors, np.arange(len(familiar)))
+    write_model(folder, card, safetensors.torch.save(state), familiarity)
     return folder
+
+
+def crop(tint, count, seed=0):
+    """Pixels of 64 × 64 that are alike within one tint."""
+    random = np.random.default_rng(seed)
+    return np.stack([picture(tint, random) for _ in range(count)]).repeat(2, 1).repeat(2, 2)
 
 
 def with_code(folder):
@@ -74,6 +92,8 @@ def finished_study(tmp_path_factory):
 
 def orchestrate(capsys, *arguments):
     """The command line in this process, which is spared the tuning that the command gives its own."""
+    from orchestrator.cli import main  # A GPU image may lack what it imports.
+
     threads = torch.get_num_threads()
     capsys.readouterr()
     with (

@@ -20,6 +20,9 @@ SLOW = pytest.mark.slow
         ({"head": "dense", "freeze": True}, 3),
         ({"model": "test_vit"}, 6),
         ({"model": "test_vit", "head": "dense"}, 6),
+        ({"head": "multiscale", "freeze": True}, 3),
+        ({"model": "test_efficientnet", "head": "multiscale"}, 3),
+        ({"model": "test_vit", "head": "multiscale"}, 6),
         pytest.param({"model": "vgg11", "head": "dense"}, 3, marks=SLOW),
         pytest.param({"model": "vgg11"}, 3, marks=SLOW),
         pytest.param({"model": "swin_tiny_patch4_window7_224"}, 3, marks=SLOW),
@@ -63,6 +66,18 @@ def test_overlays_overwrite_neither_each_other_nor_the_photos(model_folder, phot
         assert orchestrate("predict", model_folder, photos, "--explain", photos / "a").out == plain.out
         assert len(list(photos.rglob("*.gradcam.jpg"))) == len(before) == 4
     assert before == {file: file.read_bytes() for file in before}
+
+
+def test_a_users_file_with_an_overlays_name_is_kept(model_folder, photos, orchestrate, tmp_path):
+    explain = ("predict", model_folder, photos / "a", "--explain", tmp_path / "out")
+    orchestrate(*explain)
+    (taken,) = (tmp_path / "out").iterdir()
+    picture(5).save(taken)
+    mine = taken.read_bytes()
+    for _ in range(2):
+        assert orchestrate(*explain).status == 0
+    assert taken.read_bytes() == mine
+    assert len(list((tmp_path / "out").glob("*.gradcam.jpg"))) == 2
 
 
 def test_an_overlay_shows_the_photo_upright_and_in_proportion(model_folder, tmp_path, orchestrate):

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from orchestrator import UserError, load_model
+from orchestrator.data.sources.files import is_own_output
 from orchestrator.ledger.standings import in_order, ranking
 from orchestrator.ledger.store import open_ledger
 from tests.data.pictures import picture, write
@@ -65,7 +66,8 @@ def test_unreadable_photos_are_reported_and_lose_no_others(model_folder, photos,
     done = orchestrate("predict", model_folder, photos, tmp_path / "gone.jpg", tmp_path / "empty")
     rows = list(csv.DictReader(io.StringIO(done.out)))
     assert done.status == 0
-    assert list(rows[0]) == ["path", "label", "confidence"]
+    assert list(rows[0]) == ["path", "label", "confidence", "familiar"]
+    assert {row["familiar"] for row in rows} == {""}
     assert [row["path"] for row in rows] == [str(file) for file in sorted(photos.rglob("*.png"))]
     for report in (
         "half.jpg: image file is truncated",
@@ -77,13 +79,32 @@ def test_unreadable_photos_are_reported_and_lose_no_others(model_folder, photos,
     assert orchestrate("predict", model_folder, tmp_path / "gone.jpg").status == 2
 
 
+def test_top_lists_the_next_classes_before_familiar(model_folder, photos, orchestrate):
+    model = load_model(model_folder)
+    found, probabilities = model.predict([photos, b"no image"], top=9), model.probabilities(photos)
+    ranked = ["label_2", "confidence_2", "label_3", "confidence_3"]
+    assert list(found) == ["path", "label", "confidence", "error", *ranked, "familiar"]
+    assert found.iloc[3].drop("error").isna().all()
+    for (_, row), (_, expected) in zip(found[:3].iterrows(), probabilities.iterrows(), strict=True):
+        expected = expected.sort_values(ascending=False)
+        assert [row.label, row.label_2, row.label_3] == list(expected.index)
+        assert [row.confidence, row.confidence_2, row.confidence_3] == pytest.approx(list(expected))
+    header, first, *_ = csv.reader(io.StringIO(orchestrate("predict", model_folder, photos, "--top", 2).out))
+    assert header == ["path", "label", "confidence", "label_2", "confidence_2", "familiar"]
+    assert (first[3].lstrip("'"), first[4]) == (found.label_2[0], f"{found.confidence_2[0]:.4f}")
+    assert is_own_output("diagnoses.csv", header=header)
+    assert orchestrate("predict", model_folder, photos, "--top", 0).status == 2
+    with pytest.raises(UserError, match="1 or more"):
+        model.predict(photos, top=0)
+
+
 def test_names_stay_text_in_the_csv(tmp_path, orchestrate, monkeypatch):
     classes = ['=1+1,"a"', '=1+1,"a" ']
     save(tmp_path / "model", *untrained(classes), classes)
     write(tmp_path, ["leaf.png"])
     (tmp_path / "leaf.png").rename(name := tmp_path / "@leaf\x1b[2J\udcff.png")
     monkeypatch.chdir(tmp_path)
-    (_, (path, label, _)) = csv.reader(io.StringIO(orchestrate("predict", "model", name.name).out))
+    (_, (path, label, *_)) = csv.reader(io.StringIO(orchestrate("predict", "model", name.name).out))
     assert (path, label.strip()) == ("'@leaf?[2J?.png", '\'=1+1,"a"')
 
 

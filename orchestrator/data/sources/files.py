@@ -36,7 +36,7 @@ def is_own_output(name: str, inside: Collection[str] = (), header: Collection[st
     """
     return (
         name.endswith(OVERLAY_SUFFIX)
-        or list(header) == PREDICTIONS_HEADER
+        or (list(header)[:3] == PREDICTIONS_HEADER and list(header)[3:][-1:] in ([], ["familiar"]))
         or (bool(inside) and any(marks.issubset(inside) for marks in OUTPUT_FOLDERS))
     )
 

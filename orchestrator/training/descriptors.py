@@ -1,0 +1,104 @@
+"""A photo's descriptor: what a network's two middle stages see in it, averaged over the photo.
+
+These tell one crop and setting from another far better than the last stage, which has learnt to ignore both.
+"""
+
+import copy
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator.hashing import key_of
+from orchestrator.training import precision
+from orchestrator.training.familiarity import evenly
+from orchestrator.training.features import Store
+from orchestrator.training.folding import fold_batch_norms
+from orchestrator.training.inputs import Features, Images, Inputs, chunks
+from orchestrator.training.job import Job
+from orchestrator.training.model import STAGES, Backbone
+
+VERSION = 1
+MIDDLE = slice(-3, -1)
+_pass = threading.local()
+
+
+class Describing(nn.Module):
+    """A backbone that gives each image's descriptor beside its features, from the same pass."""
+
+    def __init__(self, backbone: Backbone, size: int) -> None:
+        """Takes `backbone` over, and folds its batch norms."""
+        super().__init__()
+        self.backbone = fold_batch_norms(backbone.eval(), size)
+        self.columns = _columns(backbone, size) if backbone.multiscale else []
+        self.channels_last = getattr(backbone.net, "output_fmt", None) == "NHWC"
+        for stage in [] if self.columns else _middle_stages(backbone.net):
+            stage.register_forward_hook(self._note)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        _pass.means = []
+        features = self.backbone(images)
+        parts = _pass.means or [features[:, span] for span in self.columns]
+        # A network whose stages are unknown is described by its last.
+        return features, torch.cat(parts or [features.mean((2, 3)) if features.ndim == 4 else features], 1)
+
+    def _note(self, _stage: nn.Module, _inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.ndim in (3, 4):
+            _pass.means.append(
+                output.mean(1 if output.ndim == 3 else (1, 2) if self.channels_last else (2, 3))
+            )
+
+
+def describe_training_images(
+    job: Job, backbone: Backbone, inputs: Inputs, most: int, device: torch.device, store: Store
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of at most `most` of the job's training images, and their descriptors."""
+    rows, size = evenly(job.train, most), job.recipe.image_size
+    if not isinstance(inputs, Features):
+        return rows, np.concatenate([*_computed(backbone, inputs, rows, size, device)])
+    if backbone.multiscale:
+        stored = inputs.plain[rows]
+        return rows, np.hstack([stored[:, span] for span in _columns(backbone, size)])
+
+    # A frozen trial takes seconds, so all those of one backbone share a pass over a sample of the images.
+    def write(path: Path) -> None:
+        images = Images(job.pixels, job.recipe.augmentation, device)
+        with path.open("wb") as file:
+            np.save(file, np.concatenate([*_computed(backbone, images, sample, size, device)]))
+
+    sample = evenly(np.arange(len(job.labels)), most)
+    name = key_of("descriptors", VERSION, job.pixels.stem, job.recipe.model, job.weights_key, most) + ".npy"
+    trained = np.isin(sample, job.train)
+    return sample[trained], np.load(str(store("features", name, write, 0, True)))[trained]
+
+
+@torch.no_grad()
+def _computed(
+    backbone: Backbone, images: Inputs, rows: np.ndarray, size: int, device: torch.device
+) -> Iterator[np.ndarray]:
+    describing = Describing(copy.deepcopy(backbone).cpu(), size).to(device)
+    for batch in chunks(rows, max(2, 8 * 224**2 // size**2)):
+        with precision.full(device):
+            described = describing(images.batch(batch))[1]
+        yield described.cpu().numpy()
+
+
+@torch.no_grad()
+def _columns(backbone: Backbone, size: int) -> list[slice]:
+    """Where the middle stages' means are in multiscale features, which end in each stage's mean and maximum."""
+    widths = [stage.shape[1] for stage in backbone.stages(backbone.mean.new_zeros(1, 3, size, size))[1]]
+    starts = [backbone.shape[0] - 2 * sum(widths[at:]) for at in range(len(widths))]
+    spans = [slice(start, start + width) for start, width in zip(starts, widths, strict=True)]
+    return spans[MIDDLE] or spans
+
+
+def _middle_stages(net: nn.Module) -> list[nn.Module]:
+    layers = dict(net.named_modules())
+    stages = [stage for stage in cast(Any, getattr(net, "feature_info", [])) if stage["module"] in layers]
+    if len({stage["reduction"] for stage in stages}) == 1:  # A transformer lists each of its blocks.
+        stages = stages[:: -max(len(stages) // STAGES, 1)][::-1]
+    return [layers[stage["module"]] for stage in stages[MIDDLE]]
