@@ -17,7 +17,7 @@ from orchestrator.metrics import Metric, Predictions
 ALPHA = 0.05
 NOISE_REMOVED = 0.4
 """The share of the image-by-image noise that is taken out of Student's interval. In simulation, none gives 98%
-coverage on average, and all of it gives under 90% with two repeats."""
+coverage on average, and all of it about 89% in the worst case."""
 MORE_REPEATS = (2, 3, 4, 5, 7, 10, 15, 20, 30, 50)
 MORE_IMAGES = (1.5, 2, 3, 5, 10, 20)
 
