@@ -19,7 +19,7 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="A study's output folder, 
 Arm = Annotated[
     str | None, Option(metavar="NAME", help="Another arm than the winner, named as in summary.csv.")
 ]
-Trust = Annotated[bool, Option("--trust-code", help="Run the Python file that the model carries.")]
+Trust = Annotated[bool, Option("--trust-code", help="Run the Python code that the model carries.")]
 CALIBRATION_IMAGES, CHECKED_IMAGES = 100, 1000
 FLAGS = {True: "true", False: "false", None: ""}
 
@@ -116,10 +116,10 @@ def export(
     from orchestrator.terminal import say
 
     check_target(onnx)
-    saved, photos = read_model(place), None
+    saved, photos = read_model(place, trust_code), None
     left = left_to_app(saved)
     if int8:
-        preprocess = color if left == "color" else saved.preprocessor(trust_code)
+        preprocess = color if left == "color" else saved.preprocessor()
         photos = (
             sample_images(folder, saved.card, "train", CALIBRATION_IMAGES, preprocess),
             sample_images(folder, saved.card, "validation", CHECKED_IMAGES, preprocess),

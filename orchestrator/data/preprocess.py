@@ -1,14 +1,14 @@
 """The `preprocess` setting: functions from an RGB uint8 image to another of the same size."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import cv2
 import numpy as np
 
 from orchestrator.data.segmentation import leaf_mask
-from orchestrator.data.user_function import user_function, user_function_key
 from orchestrator.errors import UserError, did_you_mean
+from orchestrator.study.code import CodeRef, explained
 
 Preprocessor = Callable[[np.ndarray], np.ndarray]
 
@@ -17,6 +17,7 @@ VERSION = 2
 
 RED, GREEN, BLUE = range(3)
 JET_BANDS = 16
+CONTRACT = "It must take an RGB uint8 array and return a uint8 array of the same height and width."
 
 
 def color(image: np.ndarray) -> np.ndarray:
@@ -64,19 +65,34 @@ BUILT_IN: dict[str, Preprocessor] = {
 
 def preprocessor(name: str) -> Preprocessor:
     """The function that a built-in's name or `file.py:function` stands for. It never changes its input."""
-    return user_function(name) if _is_users(name) else BUILT_IN[name]
+    return BUILT_IN[name] if name in BUILT_IN else partial(_checked, _own(name).read().function(), name)
 
 
 def preprocess_key(name: str) -> str:
     """An identity that changes when the pixels may, and not when a user's file is moved."""
-    return user_function_key(name) if _is_users(name) else f"{name}-v{VERSION}"
+    return f"{name}-v{VERSION}" if name in BUILT_IN else _own(name).read().key
 
 
-def _is_users(name: str) -> bool:
-    if ":" not in name and name not in BUILT_IN:
+def _own(name: str) -> CodeRef:
+    if not (ref := CodeRef.parse(name)):
         hint = did_you_mean(name, BUILT_IN)
         raise UserError(f"Unknown preprocess '{name}'. {hint} Your own is written as file.py:function.")
-    return name not in BUILT_IN
+    return ref
+
+
+def _checked(function: Callable[[np.ndarray], object], name: str, image: np.ndarray) -> np.ndarray:
+    """What the user's function makes of a copy of the image."""
+    with explained(f"preprocess: {name} raised", CONTRACT):
+        result = function(image.copy())
+    if not isinstance(result, np.ndarray):
+        raise UserError(f"preprocess: {name} returned {type(result).__name__}, not an array. {CONTRACT}")
+    if result.dtype != np.uint8:
+        remedy = "Scale the values to 0–255 and end with .astype('uint8')."
+        raise UserError(f"preprocess: {name} returned {result.dtype} values, not uint8. {remedy}")
+    if result.shape not in (image.shape, image.shape[:2]):
+        remedy = f"Return shape {image.shape}, or {image.shape[:2]} for a grey image."
+        raise UserError(f"preprocess: {name} returned shape {result.shape}. {remedy}")
+    return np.dstack([result] * 3) if result.ndim == 2 else np.ascontiguousarray(result)
 
 
 def _index(image: np.ndarray, channel: int) -> np.ndarray:

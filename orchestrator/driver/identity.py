@@ -8,7 +8,7 @@ from orchestrator.hashing import key_of, stored_digest
 from orchestrator.study import space
 from orchestrator.study.arms import Arm
 from orchestrator.study.defaults import Defaults
-from orchestrator.study.recipe import Recipe
+from orchestrator.study.recipe import CODE_SETTINGS, Recipe
 from orchestrator.study.schema import Study
 from orchestrator.training.model_spec import ModelSpec
 
@@ -24,20 +24,23 @@ def shared_recipe(arm: Arm, specs: list[ModelSpec]) -> Recipe:
     ]
     left_open = [name for name, value in arm.recipe if value is None and name not in arm.search]
     values = {name: {getattr(recipe, name) for recipe in filled} for name in left_open}
-    return arm.recipe.replace(**{name: found.pop() for name, found in values.items() if len(found) == 1})
+    idle = {name: off for name, off in specs[0].idle.items() if all(name in spec.idle for spec in specs)}
+    agreed = {name: found.pop() for name, found in values.items() if len(found) == 1}
+    return arm.recipe.replace(**agreed | idle)
 
 
 def identity(study: Study, arm: Arm, specs: list[ModelSpec], fingerprint: str) -> Identity:
     """All that an arm's results depend on. Files count by their content, and names do not count."""
+    code = {str(each.ref): each.key for spec in specs for each in spec.code.values()}
     fixed = shared_recipe(arm, specs).model_dump(mode="json", exclude=set(arm.search))
     searched = {
-        name: [_portable(name, value) for value in dimension]
+        name: [_portable(name, value, code) for value in dimension]
         if isinstance(dimension, list)
         else space.plain(dimension)
         for name, dimension in arm.search.items()
     }
     return {
-        **{name: _portable(name, value) for name, value in fixed.items()},
+        **{name: _portable(name, value, code) for name, value in fixed.items()},
         **searched,
         **({"sampler": study.sampler, "pruner": study.pruner} if arm.tuning else {}),
         "seed": study.seed,
@@ -64,7 +67,9 @@ def _unusual(identities: Iterable[Identity], defaults: Defaults) -> list[Identit
     ]
 
 
-def _portable(setting: str, value: Any) -> Any:
+def _portable(setting: str, value: Any, code: dict[str, str]) -> Any:
+    if setting in CODE_SETTINGS and value in code:
+        return code[value]
     if setting == "preprocess":
         return preprocess_key(value)
     return stored_digest(value) if setting == "weights" and value else value

@@ -44,7 +44,7 @@ def _fetched(specs: list[ModelSpec]) -> tuple[dict[str, str], dict[str, str]]:
     files, missing = {}, {}
     for key, spec in {spec.weights_key: spec for spec in specs if spec.weights_key}.items():
         try:
-            files[key] = spec.recipe.weights or fetch(spec.recipe.model, spec.info)
+            files[key] = spec.weights or fetch(spec.recipe.model, spec.info)
         except Exception as error:  # Each HTTP client on the way has errors of its own.
             log.info("No weights for %s", spec.recipe.model, exc_info=True)
             missing[spec.recipe.model] = (str(error) or type(error).__name__).splitlines()[0][:200]

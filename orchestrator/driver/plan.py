@@ -76,7 +76,8 @@ def check_study(written: Document, out: Path, shortlist: Shortlist | None = None
     if not (written.file and written.file.with_name(FILE).exists()):
         refuse_unmatched(study, written, defaults.for_data(has_parts))
     arms = [
-        (arm, checked_specs(arm, written)) for arm in expand(study, written, defaults.for_data(has_parts))
+        (arm, checked_specs(arm, written, classes))
+        for arm in expand(study, written, defaults.for_data(has_parts))
     ]
     arms = [(replace(arm, recipes=_count_recipes(arm, specs)), specs) for arm, specs in arms]
     return CheckedStudy(study, written, defaults, arms, images, classes, has_parts)
@@ -123,7 +124,7 @@ def make_plan(
     checked = check_study(written, folder, shortlist)
     study, arms = checked.study, checked.arms
     if smoke:
-        study, arms = shrink(study, written, arms)
+        study, arms = shrink(study, written, arms, checked.classes)
         folder = folder.with_name(folder.name + "-smoke")
     capacity = fit(study, written, arms, machines(), on_cluster=bool(address))
     return Plan(

@@ -9,7 +9,7 @@ from orchestrator.driver.dataset import Dataset
 from orchestrator.driver.identity import differences, identity, identity_keys, shared_recipe
 from orchestrator.driver.plan import Plan
 from orchestrator.files import without_home, write_durably
-from orchestrator.hashing import file_digest, key_of
+from orchestrator.hashing import key_of
 from orchestrator.ledger.records import ArmRecord, Description, ExternalRecord, Trial
 from orchestrator.ledger.stages import SEARCH, STAGES
 from orchestrator.ledger.store import Ledger
@@ -17,7 +17,7 @@ from orchestrator.runtime.machine import environment
 from orchestrator.search.jobs import RegisteredArm, recipe_key
 from orchestrator.study import space
 from orchestrator.study.arms import refuse_twins
-from orchestrator.study.code import CodeRef
+from orchestrator.study.code import Code, CodeRef
 from orchestrator.study.schema import Study
 from orchestrator.study.writer import as_mapping, as_yaml, spelt_out, with_texts
 from orchestrator.terminal import say
@@ -81,7 +81,7 @@ def register(
     """Make the plan the folder's current study. Returns where the folder keeps each of the user's functions."""
     _explain_fresh_starts(plan, arms, ledger)
     _explain_micro_batches(arms)
-    code = {str(ref): _kept(ref, plan.out) for spec in plan.specs for ref in spec.recipe.code.values()}
+    code = {str(each.ref): _kept(each, plan.out) for spec in plan.specs for each in spec.code.values()}
     resolved = as_mapping(spelt_out(plan.study, plan.defaults.for_data(plan.has_parts)))
     content = with_texts(resolved, lambda text: str(code.get(text, without_home(text))))
     origin, machine = (
@@ -117,11 +117,12 @@ def _write_study_file(out: Path, study: Description, before: Description | None)
         write_durably(file, study.text.encode())
 
 
-def _kept(ref: CodeRef, out: Path) -> CodeRef:
-    kept = ref.at(Path("code", file_digest(ref.file)[:12], ref.file.name))
-    if not (out / kept.file).exists() or file_digest(out / kept.file) != file_digest(ref.file):
-        write_durably(out / kept.file, ref.file.read_bytes())
-    return kept
+def _kept(code: Code, out: Path) -> CodeRef:
+    folder = Path("code", code.digest[:12])
+    for name, source in code.files.items():
+        if not (file := out / folder / name).exists() or file.read_bytes() != source:
+            write_durably(file, source)
+    return code.ref.at(folder / code.ref.file.name)
 
 
 def _explain_fresh_starts(plan: Plan, arms: list[RegisteredArm], ledger: Ledger) -> None:

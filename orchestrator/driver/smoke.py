@@ -13,18 +13,22 @@ IMAGES_PER_CLASS = 5
 IMAGE_SIZES = (64, 96)  # The Inceptions need 75, and some transformers take their own size only.
 
 
-def shrink(study: Study, written: Document, arms: Arms) -> tuple[Study, Arms]:
+def shrink(study: Study, written: Document, arms: Arms, classes: int) -> tuple[Study, Arms]:
     small = {"name": f"{study.name}-smoke", "repeats": min(study.repeats, 1), "time_limit": None}
-    return study.model_copy(update=small), [_shrunk(arm, networks, written) for arm, networks in arms]
+    return study.model_copy(update=small), [
+        _shrunk(arm, networks, written, classes) for arm, networks in arms
+    ]
 
 
-def _shrunk(arm: Arm, networks: list[ModelSpec], written: Document) -> tuple[Arm, list[ModelSpec]]:
+def _shrunk(
+    arm: Arm, networks: list[ModelSpec], written: Document, classes: int
+) -> tuple[Arm, list[ModelSpec]]:
     for size in IMAGE_SIZES:
         small = _with(
             arm, epochs=1, views=1, image_size=min(size, *(net.info.image_size for net in networks))
         )
         with suppress(UserError):
-            return small, checked_specs(small, written)
+            return small, checked_specs(small, written, classes)
     return _with(arm, epochs=1, views=1), networks
 
 

@@ -6,11 +6,12 @@ The `multiscale` head reads several maps, and their evidence is added up.
 """
 
 import math
+from collections import Counter
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from orchestrator.errors import UserError
@@ -26,7 +27,9 @@ class GradCam:
         self._kept: list[Tensor] = []
         backbone = self._network.backbone
         with torch.no_grad():
-            is_map = backbone.feature_map(torch.zeros(1, 3, saved.size, saved.size)).ndim == 4
+            is_map = (
+                backbone.is_timm and backbone.feature_map(torch.zeros(1, 3, saved.size, saved.size)).ndim == 4
+            )
         self._channels_last = getattr(self._net, "output_fmt", None) == "NHWC"
         if backbone.multiscale:
             stages = backbone.stages
@@ -36,6 +39,9 @@ class GradCam:
             self._net.forward_features = lambda *args, **kwargs: self._keep_map(
                 forward_features(*args, **kwargs)
             )
+        elif not backbone.is_timm and (found := _last_map(self._net, backbone, saved.size)):
+            layer, self._channels_last = found
+            layer.register_forward_hook(lambda _, __, features: self._keep_map(features))
         elif hasattr(self._net, "num_prefix_tokens") and hasattr(self._net, "blocks"):
             # After the last attention only the class token counts, so the patches are read just before it.
             self._net.blocks[-1].norm1.register_forward_hook(lambda _, __, tokens: self._keep(tokens))
@@ -89,3 +95,28 @@ class GradCam:
         first = self._net.num_prefix_tokens
         patches = features[first:] @ gradient[first:].mean(0)
         return patches.view(math.isqrt(len(patches)), -1)
+
+
+@torch.no_grad()
+def _last_map(net: nn.Module, backbone: nn.Module, size: int) -> tuple[nn.Module, bool] | None:
+    """The last layer of a user's network that runs once and gives a map of features; and if its channels are last."""
+    outputs: list[tuple[nn.Module, Any]] = []
+    hooks = [
+        layer.register_forward_hook(lambda layer, _, output: outputs.append((layer, output)))
+        for layer in net.modules()
+    ]
+    backbone(torch.zeros(1, 3, size, size))
+    for hook in hooks:
+        hook.remove()
+    calls = Counter(layer for layer, _ in outputs)
+    for layer, output in reversed(outputs):
+        # An attention block's gate has one place or one channel.
+        if (
+            calls[layer] == 1
+            and isinstance(output, Tensor)
+            and output.ndim == 4
+            and min(output.shape[1:]) > 1
+        ):
+            if output.shape[2] in (output.shape[1], output.shape[3]):
+                return layer, output.shape[2] != output.shape[3]
+    return None

@@ -56,11 +56,11 @@ class Diagnosis:
 
 
 class Model:
-    def __init__(self, saved: SavedModel, trust_code: bool = False) -> None:
+    def __init__(self, saved: SavedModel) -> None:
         self.saved, self.classes = saved, saved.card.classes
-        self._preprocess = saved.preprocessor(trust_code)
+        self._preprocess = saved.preprocessor()
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        with _single_threaded_layers():
+        with single_threaded_layers():
             self._predictor = Predictor(saved).to(self._device)
         # Threads take turns on a GPU, so that its memory holds one batch at a time.
         self._turn = threading.Lock() if self._device.type == "cuda" else nullcontext()
@@ -111,7 +111,7 @@ class Model:
         """Each core decodes and runs batches of its own, which beats sharing every small layer among them."""
         step = min(max(BATCH_PIXELS[self._device.type] // self.saved.size**2, 1), MOST_PER_BATCH)
         batches = [photos[start : start + step] for start in range(0, len(photos), step)]
-        with _single_threaded_layers():
+        with single_threaded_layers():
             for found in in_parallel(self._diagnose, batches):
                 yield from found
 
@@ -147,11 +147,11 @@ class Model:
 
 
 def load_model(folder: str | os.PathLike[str], arm: str | None = None, trust_code: bool = False) -> Model:
-    return Model(read_model(locate(Path(folder).expanduser(), arm)), trust_code)
+    return Model(read_model(locate(Path(folder).expanduser(), arm), trust_code))
 
 
 @contextmanager
-def _single_threaded_layers() -> Iterator[None]:
+def single_threaded_layers() -> Iterator[None]:
     """Threads that share a layer wait for each other, and on a busy machine that takes seconds a photo."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.hashing import key_of
+from orchestrator.study.recipe import CODE_SETTINGS
 
 ROOT = ".orchestrate"
 VENV = f"{ROOT}/venv"
@@ -25,7 +26,7 @@ JOB_FILE = "job.json"
 # Within its inputs. FILES mirrors the user's own paths, so that relative ones in a table keep their meaning.
 STUDY, FILES = "study.yaml", "files"
 HOME_NAME = "_home"
-PATH_KEYS = ("source", "images", "weights", "preprocess")
+PATH_KEYS = ("source", "images", "weights", *CODE_SETTINGS)
 SYNC_RECORD = ".launch.json"
 """In the user's output folder, and never sent."""
 

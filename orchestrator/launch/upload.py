@@ -46,9 +46,10 @@ def prepare_upload(checked: CheckedStudy) -> Upload:
     }
 
     def sent(key: str, value: str) -> str:
-        if key in ("weights", "preprocess"):
-            file = ref.file if (ref := CodeRef.parse(value)) else value
-            files[anonymous(file)] = Path(file)
+        if key == "weights":
+            files[anonymous(value)] = Path(value)
+        elif ref := CodeRef.parse(value):
+            files.update({anonymous(file := ref.file.parent / name): file for name in ref.read().files})
         return FILES + anonymous(value)
 
     text = as_yaml(with_paths(as_mapping(study), sent))

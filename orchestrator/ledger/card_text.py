@@ -85,7 +85,9 @@ def _limits(card: ModelCard) -> Iterator[str]:
 
 
 def _use(card: ModelCard) -> Iterator[str]:
-    flag, argument = (" --trust-code", ", trust_code=True") if card.recipe.code else ("", "")
+    flag, argument = (
+        (" --trust-code", ", trust_code=True") if card.recipe.code.keys() - {"loss"} else ("", "")
+    )
     yield (
         "In this folder, with `orchestrate` installed"
         + " and once you have read its Python code" * bool(flag)

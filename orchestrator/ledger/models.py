@@ -26,6 +26,7 @@ FORMAT_VERSION = 2
 CARD = "model.json"
 WEIGHTS = "model.safetensors"
 CODE = "preprocess.py"
+CodeFile = Annotated[str, Field(pattern=r"^(preprocess|code/(preprocess|model|loss)/(\w+/)*[^/\\]*)\.py$")]
 FAMILIARITY = "familiarity.safetensors"
 TEXT = "model-card.md"
 
@@ -37,7 +38,7 @@ class ModelCard(BaseModel):
 
     classes: Annotated[list[str], Field(min_length=2)]
     recipe: ResolvedRecipe
-    """A user's preprocessing is `preprocess.py:function`, a file in the model's folder."""
+    """It names the user's functions by their files in the model's folder."""
     temperature: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     arm: str
     trial: int
@@ -55,19 +56,24 @@ class ModelCard(BaseModel):
     """Of the pretrained weights, as timm gives it."""
     knows_familiar: bool = False
     """Whether the folder describes the features of the training images."""
+    code: list[CodeFile] = []
+    """The user's Python files. Format 1 had only `preprocess.py`, and did not list it."""
     smoke: bool = False
     format_version: int = FORMAT_VERSION
+
+    @property
+    def code_files(self) -> list[str]:
+        return self.code or [CODE] * bool(self.recipe.code)
 
     @property
     def files(self) -> list[str]:
         """The other files of the model's folder that belong to the model."""
         held = {
             WEIGHTS: True,
-            CODE: self.recipe.code,
             FAMILIARITY: self.knows_familiar,
             TEXT: self.format_version > 1,
         }
-        return [name for name, there in held.items() if there]
+        return [name for name, there in held.items() if there] + self.code_files
 
 
 def model_folder(study_folder: Path, trial: Trial) -> Path:
@@ -79,8 +85,13 @@ def write_model(
 ) -> None:
     """`card.recipe` names the user's files where they now are. The model gets its own copy of the code."""
     files, recipe = {WEIGHTS: weights}, card.recipe
-    if ref := recipe.code.get("preprocess"):
-        files[CODE], recipe = ref.file.read_bytes(), recipe.replace(preprocess=str(ref.at(CODE)))
+    for setting, ref in card.recipe.code.items():
+        sources = ref.read().files
+        alone = setting == "preprocess" and len(sources) == 1
+        places = {name: CODE if alone else f"code/{setting}/{name}" for name in sources}
+        files |= {places[name]: source for name, source in sources.items()}
+        recipe = recipe.replace(**{setting: str(ref.at(places[ref.file.name]))})
+    card = card.model_copy(update={"code": sorted(files.keys() - {WEIGHTS})})
     if recipe.weights:
         recipe = recipe.replace(weights=Path(recipe.weights).name)
     if familiarity:
@@ -109,8 +120,9 @@ def remove_model(folder: Path) -> None:
         names = read_card(folder).files
     for name in (CARD, *names):
         (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        folder.rmdir()
+    for emptied in sorted({parent for name in names for parent in Path(name).parents}, reverse=True):
+        with suppress(OSError):
+            (folder / emptied).rmdir()
 
 
 def read_card(folder: Path) -> ModelCard:

@@ -125,7 +125,7 @@ class Evidence:
     def against_leader(self) -> dict[str, list[Comparison]]:
         """In each cohort, every other arm less the one that validation put first."""
         return {
-            cohort: self._compare([(arm, arms[0]) for arm in arms[1:]])
+            cohort: self.compare([(arm, arms[0]) for arm in arms[1:]])
             for cohort, arms in self.cohorts.items()
         }
 
@@ -138,7 +138,7 @@ class Evidence:
                 twins[key_of(arm.arm.cohort, arm.arm.compared | {"init": None})][arm.arm.compared["init"]] = (
                     arm
                 )
-        return self._compare(
+        return self.compare(
             [(twin["transfer"], twin["scratch"]) for twin in twins.values() if len(twin) == 2]
         )
 
@@ -158,7 +158,7 @@ class Evidence:
         """`stem`, with the cohort's number if there are several. Users' text never becomes part of a path."""
         return stem if len(self.cohorts) == 1 else f"{stem}-cohort{list(self.cohorts).index(cohort) + 1}"
 
-    def _compare(self, pairs: list[tuple[Standing, Standing]]) -> list[Comparison]:
+    def compare(self, pairs: list[tuple[Standing, Standing]]) -> list[Comparison]:
         """One family of comparisons, corrected together. Only repeats that both arms completed are used."""
         differences = []
         for pair in pairs:

@@ -10,7 +10,7 @@ from orchestrator.ledger.records import Trial
 from orchestrator.ledger.stages import STAGES
 from orchestrator.ledger.standings import Standing
 from orchestrator.report.evidence import SMOKE, Evidence
-from orchestrator.report.rows import external_sets
+from orchestrator.report.rows import external_sets, varied_settings
 from orchestrator.report.standings_text import trained_on
 from orchestrator.report.trial_tables import pruning_sentence, screening_stages
 from orchestrator.study.recipe import AUGMENTATIONS, shown
@@ -45,6 +45,14 @@ EXTRAS = {
     "l1": ("an L1 penalty of {}", 0),
     "l2": ("an L2 penalty of {}", 0),
     "class_weights": ("class weights {}", "none"),
+    "loss": ("the loss {}", "cross_entropy"),
+    "sampling": ("{} sampling of the classes", "natural"),
+    "mixup": ("mixup with alpha {}", 0),
+    "cutmix": ("CutMix with alpha {}", 0),
+    "color_jitter": ("colour jitter {}", 0),
+    "random_crop": ("random crops that leave out up to {} of the area", 0),
+    "random_erasing": ("random erasing with probability {}", 0),
+    "drop_path": ("stochastic depth {}", 0),
     "patience": ("early stopping after {} epochs without gain", None),
     "head": ("classifier head {}", "original"),
 }
@@ -59,7 +67,7 @@ def methods(evidence: Evidence) -> str:
     sentences = [SMOKE * evidence.study.smoke, *_data(evidence)]
     if ran := [arm for arm in evidence.arms if _ended(arm.trials)]:
         if len(ran) > 1:
-            compared = dict.fromkeys(name for arm in evidence.study.arms for name in arm.compared)
+            compared = varied_settings(evidence.study.arms) or ["what they search"]
             sentences.append(f"We compared {len(ran):,} arms, which differ in {listed(compared)}.")
         for part in (_screening, _search, _training, _testing, _final_fit, _statistics, _machine):
             sentences += part(evidence)
@@ -255,6 +263,8 @@ def _machine(evidence: Evidence) -> Iterator[str]:
 def _start(trial: Trial) -> str:
     if trial.recipe.init == "scratch":
         return "random weights"
+    if "model" in trial.recipe.code:
+        return "the pretrained weights that their own code loads"
     weights = trial.recipe.weights
     return f"the weights in {shown(weights)}" if weights else "timm's pretrained weights"
 

@@ -1,6 +1,7 @@
 """The tables and the winner's model, rebuilt from the ledger."""
 
 from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 
 import pandas as pd
@@ -24,6 +25,16 @@ class Results:
     """The best arm's name. A smoke run has none."""
     failures: dict[str, str]
     """The arms that ended without a result, each with the first cause."""
+
+    def _repr_html_(self) -> str:
+        """The ranking, as Jupyter shows it."""
+        scores = [name for name in self.summary if name.startswith(("val_", "test_")) and "accuracy" in name]
+        shown = self.summary.filter(["rank", "arm", "cohort", "n", *scores, "parameters", "note"])
+        table = shown.dropna(axis="columns", how="all").to_html(
+            index=False, na_rep="–", float_format="{:.2%}".format
+        )
+        state = "Provisional ranking" if self.summary["provisional"].any() else "Ranking"
+        return f"<p>{state}, by validation score. The report is {escape(str(self.out / 'report.html'))}.</p>{table}"
 
 
 def write_outputs(ledger: Ledger, study: StudyRecord) -> Results:

@@ -17,6 +17,7 @@ from orchestrator.report import (
     trial_charts,
     trial_tables,
 )
+from orchestrator.report.ablation import ablation_table
 from orchestrator.report.chart import Chart, house_style
 from orchestrator.report.evidence import SMOKE, Evidence
 from orchestrator.report.methods import BIBLIOGRAPHY, bibliography, methods
@@ -35,7 +36,7 @@ def write_page(evidence: Evidence, pictures: PictureStore, fonts: list[str], pag
     page.with_name(BIBLIOGRAPHY).write_text(bibliography(paragraph), encoding="utf-8")
     contents = {
         "Ranking": _ranking(evidence),
-        "Comparisons": _comparisons(evidence),
+        "Comparisons": _comparisons(evidence, pictures.trust_code),
         "Classes": _classes(evidence, pictures),
         "Training": _training(evidence),
         "Cost": _cost(evidence),
@@ -99,7 +100,8 @@ def _ranking(evidence: Evidence) -> Iterator[Block]:
     yield trial_tables.failure_table(evidence)
 
 
-def _comparisons(evidence: Evidence) -> Iterator[Block]:
+def _comparisons(evidence: Evidence, trust_code: bool) -> Iterator[Block]:
+    yield ablation_table(evidence, trust_code)
     yield from score_tables.grid_tables(evidence)
     if not evidence.study.smoke:
         yield score_tables.transfer_table(evidence)

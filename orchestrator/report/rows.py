@@ -8,9 +8,10 @@ import numpy as np
 
 from orchestrator.data.splits import TEST as TEST_PART
 from orchestrator.data.splits import Split
-from orchestrator.ledger.records import ImageRecords, Trial
+from orchestrator.ledger.records import ArmRecord, ImageRecords, Trial
 from orchestrator.ledger.standings import Standing
 from orchestrator.metrics import METRICS, SELECTING, Scores
+from orchestrator.study.arms import NAMED
 from orchestrator.study.recipe import Recipe, shown
 from orchestrator.training.job import Epoch
 
@@ -31,9 +32,11 @@ def _external_columns(trials: Iterable[Trial]) -> list[str]:
 
 def trial_columns(arms: list[Standing]) -> list[str]:
     external = _external_columns(trial for arm in arms for trial in arm.trials)
+    arguments = {name for arm in arms for trial in arm.trials for name in trial.recipe.model_extra or ()}
     return [
         *("trial", "arm", "stage", "number", "fold", "status", "seed", "epochs_run", "best_epoch", "seconds"),
         *(*VALIDATION, "val_accuracy_when_pruned", *TEST, *external, "error", *Recipe.model_fields),
+        *sorted(arguments),
     ]
 
 
@@ -88,11 +91,19 @@ def trial_rows(arms: list[Standing]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: row["trial"])
 
 
+def varied_settings(arms: list[ArmRecord]) -> list[str]:
+    """The compared settings, and those in which named arms differ."""
+    fixed = [arm.fixed for arm in arms if NAMED in arm.compared]
+    names = [name for arm in arms for name in arm.compared if name != NAMED]
+    names += [
+        name for each in fixed for name in each if any(other.get(name) != each[name] for other in fixed)
+    ]
+    return list(dict.fromkeys(names))
+
+
 def summary_rows(cohorts: dict[str, list[Standing]]) -> list[dict[str, Any]]:
     arms = [arm.arm for ranked in cohorts.values() for arm in ranked]
-    settings = dict.fromkeys(
-        [name for arm in arms for name in arm.compared] + [n for a in arms for n in a.search]
-    )
+    settings = dict.fromkeys(varied_settings(arms) + [name for arm in arms for name in arm.search])
     return [
         {
             "arm": arm.arm.name,

@@ -82,14 +82,14 @@ def _remark(arm: Standing) -> str:
 
 def leader_table(evidence: Evidence, cohort: str) -> Table:
     comparisons = evidence.against_leader[cohort]
-    rows = [[each.first.arm.name, *_difference(each, "better", "worse")] for each in comparisons]
+    rows = [[each.first.arm.name, *difference_cells(each, "better", "worse")] for each in comparisons]
     note = (
         f"Each arm's test {evidence.metric.label} less that of {evidence.cohorts[cohort][0].arm.name}, "
-        + _how(evidence, comparisons)
+        + how_paired(evidence, comparisons)
     )
     name, title = evidence.file_name("against-leader", cohort), f"Against the leader, {cohort}"
     return Table(
-        name, title, note, [Column("arm"), *_difference_columns(evidence.metric)], rows, folded=len(rows) > 12
+        name, title, note, [Column("arm"), *difference_columns(evidence.metric)], rows, folded=len(rows) > 12
     )
 
 
@@ -103,24 +103,24 @@ def transfer_table(evidence: Evidence) -> Table:
         [
             short_name(each.first, without=("init",)) if len(each.first.arm.compared) > 1 else "both",
             *(evidence.tested[arm.arm.id].sample.scores.mean() for arm in (each.second, each.first)),
-            *_difference(each, "transfer is better", "scratch is better"),
+            *difference_cells(each, "transfer is better", "scratch is better"),
         ]
         for each in evidence.transfer_gains
     ]
-    note = f"Transfer less scratch, {_how(evidence, evidence.transfer_gains)}"
+    note = f"Transfer less scratch, {how_paired(evidence, evidence.transfer_gains)}"
     if len(evidence.cohorts) > 1:
         note += " Each pair is scored on its own cohort's test set."
-    return Table("transfer", "Scratch against transfer", note, columns + _difference_columns(metric), rows)
+    return Table("transfer", "Scratch against transfer", note, columns + difference_columns(metric), rows)
 
 
-def _difference_columns(metric: Metric) -> list[Column]:
+def difference_columns(metric: Metric) -> list[Column]:
     return [
         *(Column("paired repeats", COUNT), Column("difference", _signed(metric))),
         *(*_interval_columns(_signed(metric)), Column("verdict"), Column("to tell them apart")),
     ]
 
 
-def _difference(comparison: Comparison, better: str, worse: str) -> list[Any]:
+def difference_cells(comparison: Comparison, better: str, worse: str) -> list[Any]:
     numbers = [comparison.pairs, *comparison.difference]
     if not comparison.difference.excludes_zero:
         return [*numbers, "cannot be told apart", comparison.what_would_help]
@@ -128,11 +128,11 @@ def _difference(comparison: Comparison, better: str, worse: str) -> list[Any]:
     return [*numbers, verdict + ", with this one seed" * (comparison.pairs == 1), None]
 
 
-def _how(evidence: Evidence, comparisons: list[Comparison]) -> str:
+def how_paired(evidence: Evidence, comparisons: list[Comparison], advises: bool = True) -> str:
     text = "in percentage points, " * (evidence.metric.format == PERCENT) + "paired by seed and test image."
     if len(comparisons) > 1:
         text += f" The intervals are widened by Holm's method for {len(comparisons)} comparisons."
-    if not all(comparison.difference.excludes_zero for comparison in comparisons):
+    if advises and not all(comparison.difference.excludes_zero for comparison in comparisons):
         text += " The last column is the total at which a real gap of the observed size would show half of the time."
     if any(comparison.pairs == 1 for comparison in comparisons):
         text += " With one paired repeat, the interval leaves out the luck of the seed."

@@ -81,6 +81,7 @@ class PreparedInputs:
             external=self.external if stage.tested else {},
             weights=self.weights.get(spec.weights_key),
             weights_key=spec.weights_key,
+            code={setting: code for setting, code in spec.code.items() if setting != "preprocess"},
             resident_bytes=self.resident_bytes,
             **orders,
         )

@@ -1,4 +1,4 @@
-"""A study's arms: each combination under `compare`, with the overrides that match it."""
+"""A study's arms: each named arm and each combination under `compare`, with the overrides that match it."""
 
 import itertools
 import math
@@ -8,10 +8,11 @@ from typing import Any
 from orchestrator.hashing import key_of
 from orchestrator.study import space
 from orchestrator.study.backbones import BACKBONES, IMAGE_SIZE, probe_of
+from orchestrator.study.code import CodeRef
 from orchestrator.study.defaults import Defaults
 from orchestrator.study.document import SECTIONS, Document, Place
 from orchestrator.study.overrides import picks
-from orchestrator.study.recipe import AUTO, CONDITIONS, STRUCTURAL, Recipe, shown_apart
+from orchestrator.study.recipe import ARGUMENT, AUTO, CONDITIONS, STRUCTURAL, Recipe, shown_apart
 from orchestrator.study.schema import Study
 from orchestrator.study.space import Dimension
 
@@ -19,6 +20,8 @@ MAX_ARMS = 1000
 MAX_VARIANTS = 200
 MAX_GRID = 100_000
 DEFAULT_TRIALS = 10
+NAMED = "arm"
+"""The key under which `Arm.compared` holds the name that `arms` gave it."""
 # All that CONDITIONS read.
 _CONDITIONAL = {*CONDITIONS, "init", "freeze", "augment", "epochs", "batch_size"}
 
@@ -51,10 +54,18 @@ class Arm:
     def trials(self) -> int:
         return int(min(self.most_trials, self.recipes))
 
+    @property
+    def structural(self) -> dict[str, Dimension]:
+        """The part of the search space whose every value is prepared up front."""
+        listed = [k for k, span in self.search.items() if k.startswith("model.") and isinstance(span, list)]
+        return {name: self.search[name] for name in (*STRUCTURAL, *sorted(listed)) if name in self.search}
+
     def variants(self) -> list[Recipe]:
         """One recipe for each network and each kind of pixels that this arm's trials may need, probes last."""
-        varied = {name: space.values(self.search[name]) for name in STRUCTURAL if name in self.search}
-        recipes = [self.recipe.replace(**settings) for settings in _combinations(varied)]
+        varied = {name: space.values(dimension) for name, dimension in self.structural.items()}
+        # Other searched arguments stand at their upper ends, where a network is likely to be largest.
+        ends = {name: self.extremes(name)[-1] for name in self.search if ARGUMENT.fullmatch(name)}
+        recipes = [self.recipe.replace(**ends | settings) for settings in _combinations(varied)]
         # Screening has the first of each other searched value.
         return recipes + (
             [probe_of(recipe) for recipe in recipes[:: len(recipes) // self.screened]]
@@ -76,16 +87,16 @@ class Arm:
 
 
 def expand(study: Study, written: Document, defaults: Defaults | None = None) -> list[Arm]:
-    if (count := math.prod(map(len, study.compare.values()))) > MAX_ARMS:
+    axes = ({NAMED: list(study.arms)} if study.arms else {}) | study.compare
+    if (count := math.prod(map(len, axes.values()))) > MAX_ARMS:
         problem = (
             f"compare makes {count:,} arms, and the limit is {MAX_ARMS:,}. Move some settings to search."
         )
         raise written.error(("compare",), problem)
-    made = [
-        _arm(study, written, compared, defaults or Defaults()) for compared in _combinations(study.compare)
-    ]
+    made = [_arm(study, written, compared, defaults or Defaults()) for compared in _combinations(axes)]
     if not (arms := [arm for arm in made if arm]):
         raise written.error(("overrides",), "the overrides skip every arm, which leaves nothing to run")
+    arms = _without_idle_arguments(arms)
     arms = [
         replace(arm, most_trials=_trials(study, written, arm)) for arm in _without_idle_search(arms, written)
     ]
@@ -101,6 +112,8 @@ def refuse_twins(arms: list[Arm], keys: list[str], written: Document) -> None:
             name = next(name for name, value in arm.compared.items() if value != twin.compared[name])
             why = f": {name} needs {CONDITIONS[name][1]}" if name in CONDITIONS else ""
             problem = f"the arms '{twin.name}' and '{arm.name}' come to the same settings{why}."
+            if name == NAMED:
+                raise written.error(("arms", arm.compared[name]), f"{problem} Keep one, or change one.")
             raise written.error(("compare", name), f"{problem} Keep one, or leave one out with 'skip: true'.")
 
 
@@ -109,11 +122,31 @@ def _combinations(choices: dict[str, list[Any]]) -> list[dict[str, Any]]:
 
 
 def _arm(study: Study, written: Document, compared: dict[str, Any], defaults: Defaults) -> Arm | None:
-    fixed, search = study.train | compared, dict(study.search)
+    label = compared.get(NAMED, "")
+    picked = {name: value for name, value in compared.items() if name != NAMED}
+    fixed, search = study.train | picked, dict(study.search)
     places: dict[str, Place] = {
         name: (section, name) for section in SECTIONS for name in getattr(study, section)
     }
-    typed = {name for name, place in places.items() if written.typed(place)}
+    # What was typed on the command line holds for every arm, and an arm's own settings hold against overrides.
+    settled = {name for name, place in places.items() if written.typed(place)}
+
+    def change(section: str, name: str, value: Any, place: Place) -> None:
+        fixed.pop(name, None)
+        search.pop(name, None)
+        (fixed if section == "train" else search)[name] = value
+        places[name] = place
+
+    own = dict(study.arms.get(label, {}))
+    for section, settings in {"search": own.pop("search", {}), "train": own}.items():
+        for name, value in settings.items():
+            where: Place = ("arms", label, section, name) if section == "search" else ("arms", label, name)
+            if name in picked:
+                raise written.error(
+                    where, f"{name} is compared, so an arm cannot change it. Keep one of them."
+                )
+            change(section, name, value, where)
+            settled.add(name)
     before = defaults.recipe.replace(**fixed).model_dump(mode="json")
     for number, override in enumerate(study.overrides):
         place = ("overrides", number)
@@ -125,16 +158,13 @@ def _arm(study: Study, written: Document, compared: dict[str, Any], defaults: De
             return None
         for section in ("train", "search"):
             for name, value in getattr(override, section).items():
-                if name in compared:
+                if name in picked:
                     problem = (
                         f"{name} is compared, so an override cannot change it. Use 'skip: true' instead."
                     )
                     raise written.error((*place, section, name), problem)
-                if name not in typed:  # What was typed on the command line holds for every arm.
-                    fixed.pop(name, None)
-                    search.pop(name, None)
-                    (fixed if section == "train" else search)[name] = value
-                    places[name] = (*place, section, name)
+                if name not in settled:
+                    change(section, name, value, (*place, section, name))
     if AUTO in space.extremes(search.get("model", [])):
         raise written.error(places["model"], "auto makes a choice of its own. Put it under train or compare.")
     if fixed.get("model") == AUTO:
@@ -145,8 +175,33 @@ def _arm(study: Study, written: Document, compared: dict[str, Any], defaults: De
                 )
         search["model"] = list(defaults.backbones or [BACKBONES[0].name])
         fixed["image_size"] = fixed.get("image_size") or IMAGE_SIZE
-    name = ", ".join(f"{key}={shown_apart(value, study.compare[key])}" for key, value in compared.items())
+    values = [f"{key}={shown_apart(value, study.compare[key])}" for key, value in picked.items()]
+    name = ", ".join(filter(None, [label, *values]))
     return Arm(name or "default", compared, defaults.recipe.replace(**fixed), search, places, defaults)
+
+
+def _without_idle_arguments(arms: list[Arm]) -> list[Arm]:
+    """An argument that the whole study sets is left out of the arms that have no function to pass it to.
+
+    If no arm has one, it stays, and is refused when the arm's network is checked.
+    """
+
+    def takes(arm: Arm, setting: str) -> bool:
+        return any(CodeRef.parse(value) or value == "focal" for value in arm.extremes(setting))
+
+    def trimmed(arm: Arm) -> Arm:
+        idle = {
+            name
+            for name, place in arm.places.items()
+            if place[0] in ("train", "search")
+            and name.startswith(used)
+            and not takes(arm, name.split(".")[0])
+        }
+        search = {name: dimension for name, dimension in arm.search.items() if name not in idle}
+        return replace(arm, recipe=Recipe(**arm.recipe.model_dump(exclude=idle)), search=search)
+
+    used = tuple(f"{setting}." for setting in ("model", "loss") if any(takes(arm, setting) for arm in arms))
+    return list(map(trimmed, arms))
 
 
 def _without_idle_search(arms: list[Arm], written: Document) -> list[Arm]:
@@ -163,7 +218,7 @@ def _without_idle_search(arms: list[Arm], written: Document) -> list[Arm]:
 
 
 def _trials(study: Study, written: Document, arm: Arm) -> int:
-    structural = [name for name in STRUCTURAL if name in arm.search]
+    structural = list(arm.structural)
     if math.prod(space.size(arm.search[name]) for name in structural) > MAX_VARIANTS:
         problem = f"searching {', '.join(structural)} needs over {MAX_VARIANTS} networks or image caches. List a few."
         raise written.error(arm.places[structural[-1]], problem)

@@ -52,4 +52,4 @@ def affordable(images: int, cpus: int, gpus: int, time_limit: float | None) -> l
 def probe_of(recipe: Recipe) -> Recipe:
     """The probe that stands in for `recipe`: the same backbone and images, under a linear head."""
     kept = {"model", "preprocess", "image_size", "class_weights", "precision", *COHORT_SETTINGS}
-    return Recipe(**recipe.model_dump(include=kept) | PROBE)
+    return Recipe.model_validate(recipe.model_dump(include=kept) | PROBE)

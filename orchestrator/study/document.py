@@ -1,5 +1,6 @@
 """A study as it was written, which knows where each of its values came from."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,7 +59,9 @@ class Document:
         option = f"--set {assignment}"
         if not equals or not key.strip():
             raise UserError(f"{option}: write it as key=value, for example --set train.epochs=5")
-        self.put(tuple(key.strip().split(".")), _parse(text, option)[0], option)
+        # The dot of an argument, as in train.model.width, is part of its name.
+        place = re.split(r"(?<!\.model)(?<!\.loss)\.", key.strip())
+        self.put(tuple(place), _parse(text, option)[0], option)
 
     def put(self, place: Place, value: Any, option: str) -> None:
         if place[0] == "data" and len(place) > 1 and isinstance(self.content.get("data"), str):

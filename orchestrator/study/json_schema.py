@@ -5,10 +5,12 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from orchestrator.study.recipe import (
+    ARGUMENT,
     AUGMENTATIONS,
     AUTO,
     COHORT_SETTINGS,
     EVERYDAY_NAMES,
+    LOSSES,
     PREPROCESSORS,
     Recipe,
 )
@@ -26,7 +28,8 @@ def json_schema() -> Schema:
     study, settings = models.pop("Study"), models.pop("Recipe")["properties"]
     settings["model"]["examples"] = [AUTO, *EVERYDAY_NAMES.values()]
     settings["split"] |= {"type": ["string", "number"], "examples": ["80/20", "70/10/20", "5-fold", "given"]}
-    settings["preprocess"]["anyOf"] = [{"enum": list(PREPROCESSORS)}, {"pattern": r"\.py:\w+$"}]
+    for name, built_in in (("preprocess", PREPROCESSORS), ("loss", LOSSES)):
+        settings[name]["anyOf"] = [{"enum": list(built_in)}, {"pattern": r"\.py:\w+$"}]
     settings["augment"]["anyOf"] = [{"enum": list(AUGMENTATIONS)}, _named("Augmentation")]
     lists = {name: {"type": "array", "items": _named(name), "minItems": 1} for name in settings}
     sections = {
@@ -38,8 +41,9 @@ def json_schema() -> Schema:
             if name not in COHORT_SETTINGS
         },
     }
-    for section, keys in sections.items():
-        models[section] = {"type": ["object", "null"], "properties": keys, "additionalProperties": False}
+    others = {"patternProperties": {f"^{ARGUMENT.pattern}$": {}}, "additionalProperties": False}
+    for section, keys in (sections | {"arm": sections["train"] | {"search": _named("search")}}).items():
+        models[section] = {"type": ["object", "null"], "properties": keys} | others
     models["Override"]["properties"] |= {key: _named(key) for key in ("train", "search")}
     models["Override"]["properties"]["when"] = _named("compare")
     study["properties"] |= {section: _named(section) for section in sections} | {
@@ -48,6 +52,7 @@ def json_schema() -> Schema:
             "type": "object",
             "additionalProperties": {"anyOf": [{"type": "string"}, _named("DataSpec")]},
         },
+        "arms": {"type": "object", "additionalProperties": _named("arm")},
         "time_limit": {"type": ["string", "null"], "examples": ["45m", "8h"]},
     }
     for key in ("classes", "tables"):

@@ -12,7 +12,7 @@ from orchestrator.study.schema import Override, Study
 
 
 def picks(override: Override, settings: dict[str, Any]) -> bool:
-    return all(_any_fits(name, choices, [settings[name]]) for name, choices in override.when.items())
+    return all(_any_fits(name, choices, [settings.get(name)]) for name, choices in override.when.items())
 
 
 def matching_overrides(study: Study, defaults: Defaults) -> list[Override]:
@@ -49,7 +49,8 @@ def _any_fits(name: str, choices: list[Any], values: list[Any]) -> bool:
 
 
 def _values(study: Study, defaults: Defaults, name: str) -> list[Any]:
-    return list(study.compare.get(name) or [study.train.get(name, defaults.recipe.plain(name))])
+    named = [changes[name] for changes in study.arms.values() if name in changes]
+    return [*(study.compare.get(name) or [study.train.get(name, defaults.recipe.plain(name))]), *named]
 
 
 def _before_options(written: Document, defaults: Defaults, name: str) -> list[Any]:

@@ -12,7 +12,7 @@ from orchestrator.study import document
 from orchestrator.study.code import CodeRef
 from orchestrator.study.defaults import Defaults
 from orchestrator.study.document import SECTIONS, Document, Place
-from orchestrator.study.recipe import COHORT_SETTINGS, Augmentation, Recipe, checked
+from orchestrator.study.recipe import ARGUMENT, CODE_SETTINGS, COHORT_SETTINGS, Augmentation, Recipe, checked
 from orchestrator.study.schema import Override, Resources, Study
 from orchestrator.study.source import DataSpec, absolute
 from orchestrator.study.space import Dimension, Range, size, value_at
@@ -75,11 +75,29 @@ def read_study(written: Document, defaults: Defaults | None = None) -> Study:
             "train": _section(written, ("train",), study.train, _value),
             "compare": _section(written, ("compare",), study.compare, _choices),
             "search": _section(written, ("search",), study.search, _dimension),
+            "arms": {name: _named_arm(written, name, changes) for name, changes in study.arms.items()},
             "overrides": [
                 _override(written, ("overrides", n), item) for n, item in enumerate(study.overrides)
             ],
         }
     )
+
+
+def _named_arm(written: Document, name: str, changes: dict[str, Any]) -> dict[str, Any]:
+    place = ("arms", name)
+    train = {setting: value for setting, value in changes.items() if setting != "search"}
+    if "train" in train:
+        raise written.error(
+            (*place, "train"), "write an arm's settings right under its name, without 'train'"
+        )
+    if not isinstance(search := changes.get("search") or {}, dict):
+        raise written.error((*place, "search"), "search takes settings, each with a list or a range")
+    _refuse_twice(written, place, {"the arm": train, "search": search})
+    if not written.typed(place):  # What was typed on the command line holds for every arm.
+        typed = {option[1] for option in written.options if option[0] in SECTIONS and option[1:]}
+        train, search = ({k: v for k, v in each.items() if k not in typed} for each in (train, search))
+    search = _section(written, (*place, "search"), search, _dimension)
+    return _section(written, place, train, _value) | ({"search": search} if search else {})
 
 
 def _override(written: Document, place: Place, override: Override) -> Override:
@@ -103,7 +121,7 @@ def _refuse_twice(written: Document, place: Place, sections: dict[str, dict[str,
 
 def _section(written: Document, place: Place, settings: dict[str, Any], read: Any) -> dict[str, Any]:
     for setting in settings:
-        if setting not in Recipe.model_fields:
+        if setting not in Recipe.model_fields and not ARGUMENT.fullmatch(setting):
             advice = did_you_mean(_SYNONYMS.get(setting, setting), Recipe.model_fields)
             if setting in Study.model_fields:
                 advice = "It belongs at the top level, without indentation."
@@ -119,7 +137,7 @@ def _value(written: Document, place: Place, setting: str, value: Any) -> Any:
         raise written.error(
             place, "workers cannot be sent a function. Save it in a file, and write file.py:function."
         )
-    if isinstance(value, list) and setting != "split":
+    if isinstance(value, list) and setting != "split" and not ARGUMENT.fullmatch(setting):
         raise written.error(
             place, f"{setting} takes one value here. To try several, move it to compare or search."
         )
@@ -127,7 +145,7 @@ def _value(written: Document, place: Place, setting: str, value: Any) -> Any:
         value = checked(setting, value)
     if setting == "weights" and value:
         return _file(written, place, value)
-    if ref := CodeRef.parse(value):
+    if setting in CODE_SETTINGS and (ref := CodeRef.parse(value)):
         return str(ref.at(_file(written, place, str(ref.file))))
     return value
 
@@ -166,6 +184,9 @@ def _dimension(written: Document, place: Place, setting: str, value: Any) -> Dim
     with _located(written, place, setting):
         span = Range.model_validate(value)
     ends = [_value(written, place, setting, end) for end in (span.low, span.high)]
+    if ARGUMENT.fullmatch(setting):  # Only the way that the range is written says if it is of whole numbers.
+        whole = all(type(value.get(key, 1)) is int for key in ("low", "high", "step"))
+        ends = [int(end) if whole else float(end) for end in ends]
     if not all(type(end) in (int, float) for end in ends):
         raise written.error(place, f"{setting} is not a number, so list its choices: [a, b]")
     span = span.model_copy(update={"low": min(ends), "high": max(ends)})
@@ -192,7 +213,7 @@ def _problem(error: Mapping[str, Any], setting: str, inner: Place) -> str:
     if error["type"] == "extra_forbidden":
         key, parents = error["loc"][-1], [setting, *error["loc"][:-1]]
         owner = next((_MAPPINGS[part] for part in parents if part in _MAPPINGS), Range if setting else Study)
-        if owner is Study and key in Recipe.model_fields:
+        if owner is Study and (key in Recipe.model_fields or ARGUMENT.fullmatch(key)):
             return f"'{key}' is a recipe setting. Put it under train, compare or search."
         return f"unknown key '{key}'. {did_you_mean(key, owner.model_fields)}"
     name = ".".join(

@@ -1,12 +1,22 @@
 """The flat set of settings that one trial trains with."""
 
+import math
 import os
+import re
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    model_validator,
+)
 
 from orchestrator.errors import did_you_mean
 from orchestrator.study.code import CodeRef
@@ -33,8 +43,14 @@ EVERYDAY_NAMES = {
 AUTO = "auto"
 """The `model` that has a short list of backbones screened."""
 COHORT_SETTINGS = ("split", "validation", "grouping")
-# These decide which network is built and which pixels it reads, so each of their values is prepared up front.
-STRUCTURAL = ("model", "init", "weights", "freeze", "head", "separable", "preprocess", "image_size")
+# These decide which network, pixels and code a trial needs, so each of their values is prepared up front.
+STRUCTURAL = ("model", "init", "weights", "freeze", "head", "separable", "preprocess", "image_size", "loss")
+CODE_SETTINGS = ("preprocess", "model", "loss")
+"""Those that may name a function of the user's own."""
+PIXEL_REGULARISERS = ("random_crop", "color_jitter", "random_erasing", "mixup", "cutmix")
+LOSSES = ("cross_entropy", "focal")
+ARGUMENT = re.compile(r"(model|loss)\.[^\W\d]\w*")
+"""A setting such as `model.width`, which is passed on to the function that `model` or `loss` names."""
 
 
 def _not_boolean(value: Any) -> Any:
@@ -44,17 +60,32 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _timm_name(name: str) -> str:
+    if CodeRef.parse(name):
+        return name
+    if name.endswith(".py"):
+        raise ValueError(f"name a function in that file, as in {name}:net")
     return EVERYDAY_NAMES.get("".join(filter(str.isalnum, name.lower())), name.lower())
 
 
-def _preprocessor(name: str) -> str:
-    if CodeRef.parse(name):
-        return name
-    if name.lower() not in PREPROCESSORS:
-        raise ValueError(
-            f"no such preprocessing. {did_you_mean(name, PREPROCESSORS)} Your own is file.py:function"
-        )
-    return name.lower()
+def _built_in_or_own(kind: str, names: tuple[str, ...]) -> AfterValidator:
+    def check(name: str) -> str:
+        if CodeRef.parse(name):
+            return name
+        if name.lower() not in names:
+            raise ValueError(f"no such {kind}. {did_you_mean(name, names)} Your own is file.py:function")
+        return name.lower()
+
+    return AfterValidator(check)
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_argument, value))
+    if not isinstance(value, int | float | str | None) or (
+        isinstance(value, float) and not math.isfinite(value)
+    ):
+        raise ValueError("an argument is a number, text, true, false, null, or a list of those")
+    return value
 
 
 Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -106,13 +137,15 @@ def _augmentation(value: Any) -> Any:
 class Recipe(Settings):
     """A setting that is added must default to what trials did before it, since stored recipes lack it."""
 
+    model_config = ConfigDict(extra="allow")  # For arguments, and nothing else.
+
     model: Annotated[str, Field(min_length=1), AfterValidator(_timm_name)] = "efficientnet_b0"
     init: Annotated[Literal["transfer", "scratch"], Word] = "transfer"
     weights: str | None = None
     freeze: bool = False
     head: Annotated[Literal["original", "batchnorm", "dense", "multiscale"], Word] = "original"
     separable: bool = False
-    preprocess: Annotated[str, AfterValidator(_preprocessor)] = "color"
+    preprocess: Annotated[str, _built_in_or_own("preprocessing", PREPROCESSORS)] = "color"
     augment: Annotated[str | Augmentation, BeforeValidator(_augmentation)] = "standard"
     views: Annotated[Count, Field(le=100)] = 9
     image_size: Annotated[Whole, Field(ge=16, le=2048)] | None = None
@@ -136,6 +169,25 @@ class Recipe(Settings):
     precision: Annotated[Literal["mixed", "full"], Word] = "mixed"
     patience: Count | None = None
     class_weights: Annotated[Literal["none", "balanced"], Word] = "none"
+    loss: Annotated[str, _built_in_or_own("loss", LOSSES)] = "cross_entropy"
+    sampling: Annotated[Literal["natural", "balanced"], Word] = "natural"
+    mixup: Amount = 0.0
+    cutmix: Amount = 0.0
+    color_jitter: Share = 0.0
+    random_crop: Share = 0.0
+    random_erasing: Annotated[Amount, Field(le=1)] = 0.0
+    drop_path: Share = 0.0
+
+    @model_validator(mode="after")
+    def _known_settings(self) -> Self:
+        if unknown := [name for name in self.model_extra or () if not ARGUMENT.fullmatch(name)]:
+            raise ValueError(f"unknown setting '{unknown[0]}'")
+        return self
+
+    def arguments(self, setting: str) -> dict[str, Any]:
+        """What the function that `model` or `loss` names is called with."""
+        given = sorted((self.model_extra or {}).items())
+        return {name.partition(".")[2]: value for name, value in given if name.startswith(f"{setting}.")}
 
     @property
     def cohort(self) -> Cohort:
@@ -154,7 +206,7 @@ class Recipe(Settings):
     @property
     def code(self) -> dict[str, CodeRef]:
         """The user's own functions, by the setting that names each."""
-        return {name: ref for name, value in self if name != "weights" and (ref := CodeRef.parse(value))}
+        return {name: ref for name in CODE_SETTINGS if (ref := CodeRef.parse(getattr(self, name)))}
 
     def in_effect(self) -> dict[str, Any]:
         """The settings that make a difference. Two recipes train alike if these are equal."""
@@ -169,7 +221,7 @@ class Recipe(Settings):
 
     def plain(self, name: str) -> Any:
         """One setting's value, as a study file writes it."""
-        return self.model_dump(mode="json", include={name})[name]
+        return self.model_dump(mode="json", include={name}).get(name)
 
 
 class ResolvedRecipe(Recipe):
@@ -197,6 +249,8 @@ CONDITIONS: dict[str, tuple[Callable[[Recipe], bool], str]] = {
 
 @cache
 def _adapter(setting: str) -> TypeAdapter[Any]:
+    if ARGUMENT.fullmatch(setting):
+        return TypeAdapter(Annotated[Any, AfterValidator(_argument)])
     return TypeAdapter(Recipe.model_fields[setting].rebuild_annotation())
 
 

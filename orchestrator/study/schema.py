@@ -34,6 +34,12 @@ def _column_name(name: str) -> str:
     return name
 
 
+def _arm_name(name: str) -> str:
+    if not name.strip() or not name.isprintable() or len(name) > 80:
+        raise ValueError("an arm's name is one line of up to 80 characters")
+    return name
+
+
 def _whole_or_part(gpus: float) -> float:
     if gpus > 1 and not gpus.is_integer():
         raise ValueError("ask for whole cards, or for a share of one")
@@ -65,6 +71,8 @@ class Study(Settings):
     train: Section = Field(default_factory=dict)
     compare: Section = Field(default_factory=dict)
     search: Section = Field(default_factory=dict)
+    arms: dict[Annotated[str, AfterValidator(_arm_name)], Section] = Field(default_factory=dict)
+    """By name, each as its changes to `train`. Its key `search` holds what it searches besides."""
     overrides: list[Override] = Field(default_factory=list)
     trials: Count | None = None
     repeats: Annotated[Whole, Field(ge=0, le=1000)] = 3

@@ -77,7 +77,7 @@ def point_of(search: dict[str, Dimension], settings: dict[str, Any]) -> Point:
     """The place of these settings in the space, for those of them that it holds."""
     point: Point = {}
     for name, dimension in search.items():
-        value = settings[name]
+        value = settings.get(name, ...)
         if isinstance(dimension, list):
             point |= {name: dimension.index(value)} if value in dimension else {}
         elif isinstance(value, int | float) and dimension.low <= value <= dimension.high:

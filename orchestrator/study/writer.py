@@ -21,8 +21,13 @@ def spelt_out(study: Study, defaults: Defaults) -> Study:
 
 
 def as_mapping(study: Study) -> dict[str, Any]:
-    content = study.model_dump(mode="json", exclude={"search", "overrides"}, exclude_none=True)
+    content = study.model_dump(mode="json", exclude={"search", "arms", "overrides"}, exclude_none=True)
     content["search"] = _plain(study.search)
+    if study.arms:
+        content["arms"] = {
+            name: {key: _plain(value) if key == "search" else value for key, value in changes.items()}
+            for name, changes in study.arms.items()
+        }
     content["overrides"] = [
         override.model_dump(mode="json", exclude={"search"}) | {"search": _plain(override.search)}
         for override in study.overrides

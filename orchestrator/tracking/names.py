@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable
 
 from orchestrator.ledger.records import ArmRecord, StudyRecord, Trial
+from orchestrator.study.arms import NAMED
 from orchestrator.study.recipe import shown_apart
 
 LONGEST = 240
-_SELF_EXPLANATORY = ("model", "init", "preprocess", "optimizer", "schedule")
+_SELF_EXPLANATORY = (NAMED, "model", "init", "preprocess", "optimizer", "schedule")
 
 
 def arm_names(study: StudyRecord) -> dict[str, str]:
@@ -48,7 +49,9 @@ def _short_names(arms: list[ArmRecord]) -> dict[str, str]:
             values.setdefault(setting, {})[repr(value)] = value
 
     def name(arm: ArmRecord) -> str:
-        varied = [setting for setting in arm.compared if len(values[setting]) > 1] or arm.compared
+        varied = [
+            setting for setting in arm.compared if len(values[setting]) > 1 or setting == NAMED
+        ] or arm.compared
         return ", ".join(
             ("" if setting in _SELF_EXPLANATORY else f"{setting}=")
             + shown_apart(arm.compared[setting], values[setting].values())

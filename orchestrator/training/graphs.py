@@ -144,11 +144,18 @@ class GraphedStep:
     def _compiled_for(self, size: int) -> tuple[Any, ...]:
         step, recipe = self.step, self.step.recipe
         network = recipe.model, recipe.head, recipe.separable, recipe.image_size, step.half
-        return (*network, size, min(size, step.micro_batch))
+        return (
+            *network,
+            repr(recipe.arguments("model")),
+            recipe.drop_path,
+            size,
+            min(size, step.micro_batch),
+        )
 
 
 def can_capture(step: Step) -> bool:
     known = all(type(layer).__module__.startswith(KNOWN_LAYERS) for layer in step.network.modules())
+    known = known and "loss" not in step.recipe.code
     allowed = os.environ.get("ORCHESTRATE_CUDA_GRAPHS") != "0"
     return allowed and known and step.ranks.size == 1 and has_graphs(step.device)
 

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from orchestrator.metrics import Predictions, Scores, SelectionKey, selection_key
+from orchestrator.study.code import Code
 from orchestrator.study.recipe import ResolvedRecipe
 
 ANY_SCORE = (-np.inf, -np.inf)
@@ -45,6 +46,8 @@ class Job:
     temperature: float = 1.0
     weights: str | None = None
     weights_key: str = ""
+    code: dict[str, Code] = field(default_factory=dict)
+    """The user's own `model` and `loss`, where the recipe names them."""
     checkpoint: bytes | None = None
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     send_model_above: SelectionKey | None = None

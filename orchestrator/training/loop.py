@@ -15,7 +15,7 @@ from torch.optim.swa_utils import update_bn
 
 from orchestrator.hashing import seed_of
 from orchestrator.metrics import SELECTING, Predictions, scores
-from orchestrator.training import checkpoint, precision
+from orchestrator.training import checkpoint, precision, regularisers
 from orchestrator.training.augment import draw
 from orchestrator.training.distributed import SINGLE_RANK, DistributedContext, accumulating
 from orchestrator.training.folding import fold_batch_norms
@@ -92,10 +92,11 @@ class Trainer:
         self.network.train()
         totals = torch.zeros(2, device=self.device)
         losses = [epoch.validation.get("loss", epoch.train_loss) for epoch in self.history]
-        batches = chunks(random.permutation(self.job.train), self.recipe.batch_size)
+        order = regularisers.epoch_rows(self.recipe, random, self.job.train, self.job.labels)
+        batches = chunks(order, self.recipe.batch_size)
         for number, rows in enumerate(batches, start=len(self.history) * len(batches)):
             factor = self.schedule.apply(number, losses)
-            step = partial(self._take_step, rows, draw(random, len(rows)))
+            step = partial(self._take_step, rows, self._draw(random, len(rows)))
             # A rank cannot take back the gradients that it has begun to exchange.
             totals += step() if self.ranks.size > 1 else _retried(step, self._make_room_to_train)
             if self.average:
@@ -104,14 +105,27 @@ class Trainer:
         loss, accuracy = (self.ranks.summed(totals) / len(self.job.train)).tolist()
         return {"train_loss": loss, "train_accuracy": accuracy, "lr": factor * self.recipe.lr}
 
-    def _take_step(self, rows: np.ndarray, draws: np.ndarray) -> Tensor:
+    def _draw(self, random: np.random.Generator, images: int) -> list[np.ndarray]:
+        """A row for each image: for its augmentation, and then for the regularisers if there are any."""
+        draws = [draw(random, images)]
+        if regularisers.in_use(self.recipe):
+            # From a generator of their own, so that arms with and without them are augmented alike.
+            draws.append(regularisers.draw_amounts(self.recipe, random.spawn(1)[0], images))
+        return draws
+
+    def _take_step(self, rows: np.ndarray, draws: list[np.ndarray]) -> Tensor:
         return self.graphed(len(rows), *self._fetch(rows, draws))
 
-    def _fetch(self, rows: np.ndarray, draws: np.ndarray) -> list[Tensor]:
+    def _fetch(self, rows: np.ndarray, draws: list[np.ndarray]) -> list[Tensor]:
         """The labels and inputs of this rank's share of a batch."""
         share, _ = self.ranks.batch_share(len(rows))
         labels = upload(self.job.labels[rows[share]], self.device)
-        return [labels, *self.inputs.fetch(rows[share], draws[share])]
+        own, *amounts = (each[: len(rows)][share] for each in draws)
+        return [
+            labels,
+            *self.inputs.fetch(rows[share], own),
+            *(upload(each, self.device) for each in amounts),
+        ]
 
     def _validate(self, trained: dict[str, float], random: np.random.Generator, started: float) -> Epoch:
         rows, number = self.job.validation, len(self.history) + 1
@@ -123,7 +137,7 @@ class Trainer:
                 _retried(partial(self._update_statistics, judged, shuffled), self._make_room_to_score)
             self.ranks.align_statistics(judged)
             logits = self.logits(judged, rows)
-        largest = max(weight.abs().max().item() for weight in self.head.parameters())
+        largest = max((weight.abs().max().item() for weight in self.head.parameters()), default=0)
         if not (trained["train_loss"] < DIVERGED and largest < DIVERGED and logits.isfinite().all()):
             raise Diverged(f"diverged in epoch {number} at lr {self.recipe.lr:g}; try a lower lr")
         now = self.ranks.now()
@@ -188,7 +202,7 @@ class Trainer:
     def _agree_on_micro_batch(self) -> None:
         """Has each rank try a batch on its own, which changes nothing. All then take the smallest that fitted."""
         rows = self.job.train
-        draws = draw(np.random.default_rng(0), max(self.batch_sizes))
+        draws = self._draw(np.random.default_rng(0), max(self.batch_sizes))
         buffers = [buffer.clone() for buffer in self.network.buffers()]
 
         def attempt() -> None:
@@ -196,9 +210,7 @@ class Trainer:
                 with accumulating(self.step.parallel, more_to_come=True):
                     # The smaller batch can have the larger micro-batches, and later ones hold gradients too.
                     for size in (max(self.batch_sizes), min(self.batch_sizes)):
-                        self.step.accumulate(
-                            self.step.parallel, size, *self._fetch(rows[:size], draws[:size])
-                        )
+                        self.step.accumulate(self.step.parallel, size, *self._fetch(rows[:size], draws))
             finally:
                 self.step.drop_gradients()
 

@@ -1,16 +1,19 @@
-"""A recipe's network: a timm backbone and a head."""
+"""A recipe's network: a backbone, which is timm's or the user's own, and a head."""
 
 import copy
 import math
 from functools import lru_cache
 from typing import Any, Self, cast
 
+import safetensors.torch
 import timm
 import torch
 from torch import Tensor, nn
 
 from orchestrator.errors import UnusableSetting
-from orchestrator.study.recipe import ResolvedRecipe
+from orchestrator.study.code import Code
+from orchestrator.study.recipe import STRUCTURAL, Recipe, ResolvedRecipe
+from orchestrator.training import own_network
 from orchestrator.training.separable import convert_inception
 
 STAGES = 4
@@ -22,18 +25,20 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, head: str, size: int) -> None:
+    def __init__(
+        self, net: nn.Module, head: str, size: int, channels_last: bool = True, is_timm: bool = True
+    ) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.channels_last, self.is_timm = net, channels_last, is_timm
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(net.pretrained_cfg[name]).view(1, -1, 1, 1))  # type: ignore[index]
+            self.register_buffer(name, torch.tensor(own_network.config(net)[name]).view(1, -1, 1, 1))
         self.multiscale = head == "multiscale"
         if self.multiscale and not hasattr(net, "forward_intermediates"):
             raise UnusableSetting("head", "timm does not offer this network's stages. Choose another head.")
         self.eval()
         with torch.no_grad():
             blank = torch.zeros(1, 3, size, size)
-            is_map = self.feature_map(blank).ndim == 4
+            is_map = is_timm and self.feature_map(blank).ndim == 4
             is_vgg = isinstance(net, timm.models.VGG)
             self.reads_map = is_map and (head != "original" or is_vgg)
             self.pools = head == "batchnorm"
@@ -44,6 +49,7 @@ class Backbone(nn.Module):
         return features.permute(0, 3, 1, 2) if getattr(self.net, "output_fmt", None) == "NHWC" else features
 
     def forward(self, images: Tensor) -> Tensor:
+        images = images if self.channels_last else images.contiguous()
         if self.multiscale:
             return self._pooled_stages((images - self.mean) / self.std)
         if not self.reads_map:
@@ -75,7 +81,9 @@ class Backbone(nn.Module):
 class Classifier(nn.Module):
     def __init__(self, backbone: Backbone, head: nn.Sequential, frozen: bool) -> None:
         super().__init__()
-        self.backbone, self.head, self.frozen = backbone.requires_grad_(not frozen), head, frozen
+        self.backbone, self.head, self.frozen = backbone, head, frozen
+        if frozen:
+            backbone.requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(images))
@@ -87,36 +95,85 @@ class Classifier(nn.Module):
         return self
 
 
-def build(recipe: ResolvedRecipe, classes: int, weights: str | None = None, seed: int = 0) -> Classifier:
-    """`weights` is the file of a pretrained timm model; without it, the network starts from `seed`."""
+def build(
+    recipe: ResolvedRecipe, classes: int, weights: str | None = None, seed: int = 0, code: Code | None = None
+) -> Classifier:
+    """`weights` is a file of pretrained tensors. All others start from `seed`.
+
+    `code` is the user's function, if `model` names one. It is never read from the recipe's path, so that no
+    caller runs it unawares.
+    """
     arguments = (recipe.model, recipe.head, recipe.separable, recipe.image_size, weights)
-    if weights:
+    last = None
+    if code and weights and recipe.freeze:
+        shared = recipe.model_dump(include={*STRUCTURAL, *(recipe.model_extra or ())})
+        backbone, *trained = _own_frozen(code, Recipe(**shared), classes, weights, 0)
+        dense_layers, last = copy.deepcopy(trained)
+    elif code:
+        backbone, dense_layers, last = _own(code, recipe, classes, weights, seed)
+    elif weights:
         backbone, dense_layers = _pretrained(*arguments)
         # A frozen backbone never changes, so the trials of one worker can all hold the same one.
-        backbone = backbone if recipe.freeze else copy.deepcopy(backbone)
+        backbone = backbone if recipe.freeze else copy.deepcopy(backbone).requires_grad_()
         dense_layers = copy.deepcopy(dense_layers)
     else:
         torch.manual_seed(seed)
         backbone, dense_layers = _backbone(*arguments)
     torch.manual_seed(seed)
-    head = _head(recipe, backbone.shape, dense_layers, classes)
+    if backbone.is_timm:
+        head = _head(recipe, backbone.shape, dense_layers, classes)
+    else:
+        head = nn.Sequential(nn.Dropout(recipe.dropout), last) if last else nn.Sequential(nn.Identity())
     if weights and recipe.head in ("original", "multiscale"):
         # A random classifier's first gradients would scramble the pretrained features.
         for parameter in head[-1].parameters():
             nn.init.zeros_(parameter)
-    return Classifier(backbone, head, recipe.freeze).to(memory_format=torch.channels_last)
+    network = Classifier(backbone, head, recipe.freeze)
+    return network.to(memory_format=torch.channels_last) if backbone.channels_last else network
+
+
+def _own(
+    code: Code, recipe: Recipe, classes: int, weights: str | None, seed: int
+) -> tuple[Backbone, nn.Module | None, nn.Module | None]:
+    """As `_backbone`. A network that is not timm's also brings its last layer, if that is linear."""
+    assert recipe.image_size
+    net, channels_last = own_network.create(code, recipe, classes, seed)
+    if weights:
+        net.load_state_dict(safetensors.torch.load_file(weights), strict=False)
+    if own_network.is_timm(net):
+        options = recipe.head, recipe.separable, recipe.image_size, weights, channels_last
+        return *_as_backbone(net, recipe.model, *options), None
+    for name, usual in (("head", "original"), ("separable", False)):
+        if getattr(recipe, name) != usual:
+            problem = f"{name} cannot apply to {code.ref}, which does not return a timm model. Remove it."
+            raise UnusableSetting(name, problem)
+    last = own_network.split_off_classifier(net, recipe.image_size)
+    return Backbone(net, recipe.head, recipe.image_size, channels_last, is_timm=False), None, last
 
 
 def _backbone(
-    model: str, head: str, separable: bool, size: int, weights: str | None
+    model: str, head: str, separable: bool, size: int, weights: str | None, drop_path: float = 0
 ) -> tuple[Backbone, nn.Module | None]:
     """The backbone, and VGG's own dense layers where the head is to train them."""
     config = timm.get_pretrained_cfg(model)
-    options = {"img_size": size} if config and config.fixed_input_size else {}
+    options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
+    options |= {"drop_path_rate": drop_path} if drop_path else {}
     overlay = {"file": weights, "custom_load": weights.endswith(".npz")} if weights else None
     net = timm.create_model(
         model, pretrained=bool(weights), pretrained_cfg_overlay=overlay, num_classes=0, **options
     )
+    return _as_backbone(net.requires_grad_(), model, head, separable, size, weights)
+
+
+def _as_backbone(
+    net: nn.Module,
+    model: str,
+    head: str,
+    separable: bool,
+    size: int,
+    weights: str | None,
+    channels_last: bool = True,
+) -> tuple[Backbone, nn.Module | None]:
     if separable and weights:
         # Like the pretrained layers, the new ones are the same for every trial and worker.
         torch.manual_seed(0)
@@ -128,10 +185,11 @@ def _backbone(
     if isinstance(net, timm.models.VGG):
         dense_layers = net.pre_logits if head == "original" else None
         net.pre_logits = nn.Identity()
-    return Backbone(net, head, size), dense_layers
+    return Backbone(net, head, size, channels_last), dense_layers
 
 
 _pretrained = lru_cache(maxsize=2)(_backbone)
+_own_frozen = lru_cache(maxsize=2)(_own)
 
 
 def unloaded(recipe: ResolvedRecipe) -> list[str]:

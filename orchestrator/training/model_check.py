@@ -7,21 +7,24 @@ import torch
 from torch import Tensor
 
 from orchestrator.errors import UnusableSetting, did_you_mean
+from orchestrator.study.code import Code, explained
 from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import EVERYDAY_NAMES, Recipe, ResolvedRecipe
+from orchestrator.training import own_network
 from orchestrator.training.model import Classifier, build, count_parameters, unloaded
 from orchestrator.training.model_info import ModelInfo
 
 
-def check_model(recipe: Recipe) -> ModelInfo:
-    config = _config(recipe.model)
+def check_model(recipe: Recipe, code: Code | None = None) -> ModelInfo:
+    config = _own_config(recipe, code) if code else _config(recipe.model)
     size = recipe.image_size or config.input_size[-1]
     resolved = Defaults().resolve(recipe, batch_norm=True, image_size=size, micro_batch=2)
     with torch.random.fork_rng(devices=[]):
-        model = _built(resolved, config.input_size[-1])
+        model = _built(resolved, config.input_size[-1], code)
         if recipe.weights and recipe.init == "transfer":
             _try_weights(resolved)
-        activations = _activation_bytes(model, size)
+        with explained(f"{recipe.model} cannot be trained:"):
+            activations = _activation_bytes(model, size)
     return ModelInfo(
         image_size=size,
         parameters=count_parameters(model),
@@ -31,7 +34,15 @@ def check_model(recipe: Recipe) -> ModelInfo:
         batch_norm=any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.backbone.modules()),
         hub_id=config.hf_hub_id,
         url=config.url or None,
+        has_head=isinstance(model.head[-1], torch.nn.Linear),
     )
+
+
+def _own_config(recipe: Recipe, code: Code) -> timm.models.PretrainedCfg:
+    """The size of the timm model inside the user's network, if there is one."""
+    with torch.random.fork_rng(devices=[]):
+        net = own_network.call(code, recipe, classes=2, pretrained=False)
+    return timm.models.PretrainedCfg(input_size=own_network.config(net)["input_size"])
 
 
 def _config(model: str) -> timm.models.PretrainedCfg:
@@ -47,12 +58,22 @@ def _config(model: str) -> timm.models.PretrainedCfg:
         raise UnusableSetting("model", f"timm has no weights named '{model}'. {advice}") from None
 
 
-def _built(recipe: ResolvedRecipe, own_size: int) -> Classifier:
+def _built(recipe: ResolvedRecipe, own_size: int, code: Code | None) -> Classifier:
+    no_drop_path = UnusableSetting("drop_path", f"timm's {recipe.model} has no drop_path. Remove it.")
     try:
-        return build(recipe, 2)
+        model = build(recipe, 2, code=code)
+    except TypeError:
+        if recipe.drop_path:
+            raise no_drop_path from None
+        raise
     except (RuntimeError, AssertionError, ValueError) as error:
         problem = f"{recipe.model} cannot take images of {recipe.image_size} px ({_first_line(error)})."
         raise UnusableSetting("image_size", f"{problem} Its own size is {own_size}.") from None
+    # Each of timm's families holds the rate in its own way, and some take it and do nothing.
+    rates = (getattr(layer, name, 0) for layer in model.modules() for name in ("drop_prob", "drop_path_rate"))
+    if recipe.drop_path and not any(rates):
+        raise no_drop_path
+    return model
 
 
 def _try_weights(recipe: ResolvedRecipe) -> None:
@@ -75,7 +96,9 @@ def _activation_bytes(model: Classifier, size: int) -> int:
         return tensor.detach()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        model.train()(torch.zeros(2, 3, size, size))
+        logits = model.train()(torch.zeros(2, 3, size, size))
+    if not logits.requires_grad:
+        raise ValueError("no gradient reaches its parameters")
     return sum(kept.values()) // 2
 
 

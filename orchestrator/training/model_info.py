@@ -15,3 +15,5 @@ class ModelInfo:
     batch_norm: bool
     hub_id: str | None
     url: str | None
+    has_head: bool = True
+    """Whether it ends in a linear layer. A user's network may not."""

@@ -59,7 +59,7 @@ def optimizer_for(recipe: ResolvedRecipe, network: nn.Module, head: nn.Module) -
         moments = ["momentum_buffer"] if recipe.momentum else []
     else:
         adam = optim.AdamW if recipe.optimizer == "adamw" else optim.Adam
-        on_gpu = next(head.parameters()).is_cuda
+        on_gpu = next(network.parameters()).is_cuda
         optimizer = adam(options, betas=(recipe.momentum, 0.999), fused=True, capturable=on_gpu)
         moments = ["exp_avg", "exp_avg_sq"]
     for parameter in chain.from_iterable(members.values() for members in groups.values()):

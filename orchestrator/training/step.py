@@ -7,13 +7,13 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from orchestrator.training import precision
+from orchestrator.training import precision, regularisers
 from orchestrator.training.cpu_kernels import CpuKernels
 from orchestrator.training.distributed import DistributedContext, accumulating
 from orchestrator.training.inputs import Images, Inputs, slices
 from orchestrator.training.job import Job
+from orchestrator.training.losses import loss_for
 from orchestrator.training.optimizers import optimizer_for
 
 Forward = Callable[[Tensor], Tensor]
@@ -47,6 +47,7 @@ class Step:
             self.half = torch.float16  # Ranks on unlike GPUs must all scale their gradients, or none.
         self.images_on_cpu = on_images and device.type == "cpu"
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.half is torch.float16)
+        self.loss = loss_for(job.recipe, job.code.get("loss"))
         self.class_weights = class_weights(job).to(device) if job.recipe.class_weights == "balanced" else None
 
     def __call__(self, forward: Forward, batch_size: int, labels: Tensor, *fetched: Tensor) -> Tensor:
@@ -67,14 +68,14 @@ class Step:
             self.drop_gradients()
 
     def accumulate(self, forward: Forward, batch_size: int, labels: Tensor, *fetched: Tensor) -> Tensor:
-        """Adds up the gradients, one micro-batch at a time."""
+        """Adds up the gradients, one micro-batch at a time. The regularisers' amounts, if any, are fetched last."""
         _, weight = self.ranks.batch_share(batch_size)
         # DDP averages over the ranks what ought to be added up.
         scale, totals = weight * self.ranks.size / batch_size, []
         for part in slices(len(labels), self.micro_batch):
             with accumulating(self.parallel, more_to_come=part.stop < len(labels)):
-                inputs = self.inputs.prepare(*(tensor[part] for tensor in fetched))
-                totals.append(self._backward(forward, inputs, labels[part], scale))
+                inputs, shares = self._prepare(*(tensor[part] for tensor in fetched))
+                totals.append(self._backward(forward, inputs, labels[part], shares, scale))
         total = sum(totals[1:], totals[0])
         return total if weight == 1 else weight * total
 
@@ -95,13 +96,26 @@ class Step:
                 kinds[name].append(tensor)
         return kinds
 
-    def _backward(self, forward: Forward, inputs: Tensor, labels: Tensor, scale: float) -> Tensor:
+    def _prepare(self, *fetched: Tensor) -> tuple[Tensor, Tensor | None]:
+        if not regularisers.in_use(self.recipe):
+            return self.inputs.prepare(*fetched), None
+        return regularisers.regularise(self.inputs.prepare(*fetched[:-1]), self.recipe, fetched[-1])
+
+    def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        each = self.loss(logits, labels)
+        return each if self.class_weights is None else each * self.class_weights[labels]
+
+    def _backward(
+        self, forward: Forward, inputs: Tensor, labels: Tensor, shares: Tensor | None, scale: float
+    ) -> Tensor:
         with precision.mixed(self.device, self.half), CpuKernels() if self.images_on_cpu else nullcontext():
             logits = forward(inputs).float()
-        each = functional.cross_entropy(
-            logits, labels, reduction="none", label_smoothing=self.recipe.label_smoothing
-        )
-        loss = (each if self.class_weights is None else each * self.class_weights[labels]).sum()
+        each = self._losses(logits, labels)
+        if shares is not None:  # A mixed image counts as a hit if its larger part is named.
+            others = labels.roll(1)
+            each = (1 - shares) * each + shares * self._losses(logits, others)
+            labels = torch.where(shares > 0.5, others, labels)
+        loss = each.sum()
         self.scaler.scale(loss * scale).backward()
         return torch.stack([loss.detach(), (logits.argmax(1) == labels).sum()])
 

@@ -13,7 +13,8 @@ from torch.nn import functional
 from orchestrator.cache import cached
 from orchestrator.errors import UserError
 from orchestrator.metrics import Predictions
-from orchestrator.training import precision
+from orchestrator.study.code import describe
+from orchestrator.training import own_network, precision
 from orchestrator.training.descriptors import describe_training_images
 from orchestrator.training.distributed import SINGLE_RANK, DistributedContext
 from orchestrator.training.features import Store, features
@@ -52,7 +53,7 @@ def start(
 ) -> tuple[Classifier, Trainer]:
     """The job's model and its trainer, at the job's checkpoint if it has one."""
     recipe = job.recipe
-    model = build(recipe, job.classes, job.weights, job.seed)
+    model = build(recipe, job.classes, job.weights, job.seed, job.code.get("model"))
     if recipe.freeze:
         tested = None if job.test is None else np.concatenate([job.test, *job.external.values()])
         inputs = features(model.backbone, recipe, job.pixels, job.weights_key, device, store, tested)
@@ -132,7 +133,7 @@ def _outcome(job: Job, model: Classifier, trainer: Trainer, store: Store) -> Out
 def _trained_on(job: Job, model: Classifier, trainer: Trainer, store: Store) -> TrainedOn:
     most = DESCRIBED if trainer.finished else DESCRIBED // 5  # The time limit has passed.
     described = describe_training_images(job, model.backbone, trainer.inputs, most, trainer.device, store)
-    licence = getattr(model.backbone.net, "pretrained_cfg", {}).get("license")
+    licence = own_network.config(model.backbone.net).get("license")
     return TrainedOn(
         len(job.train), *described, licence if licence and job.weights and not job.recipe.weights else ""
     )
@@ -164,4 +165,4 @@ def _cause(error: Exception) -> str:
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):
         return f"{OUT_OF_MEMORY}; run again when the GPU is free, or on a larger one"
-    return f"{type(error).__name__}: {error}".splitlines()[0]
+    return describe(error)

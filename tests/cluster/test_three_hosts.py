@@ -3,6 +3,7 @@
 import csv
 import re
 import secrets
+import shutil
 import sqlite3
 import subprocess
 from collections import Counter
@@ -13,6 +14,7 @@ import pytest
 from PIL import Image
 
 from orchestrator.ledger.store import open_ledger
+from orchestrator.study.reader import bundled
 from orchestrator.study.writer import as_yaml
 from tests.cluster.hosts import HOME, Network, wait_for
 
@@ -35,17 +37,20 @@ def start_ray(host, token, *options):
 
 
 def write_study(home):
-    """Few images, decoded so large that their pixels overflow the object store."""
+    """Few images, decoded so large that their pixels overflow the object store. The code is on the head alone."""
     random = np.random.default_rng(0)
     for number in range(IMAGES):
         (folder := home / "photos" / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(0, 255, (8, 8, 3), np.uint8)).resize((32, 32)).save(
             folder / f"{number}.png"
         )
-    train = {"model": "test_resnet", "init": "scratch", "image_size": SIZE, "epochs": 1, "batch_size": 4}
+    shutil.copytree(bundled()["attention"].with_suffix(""), home / "idea")
+    own = {"model": "idea/mine.py:net", "model.backbone": "test_resnet", "loss": "idea/mine.py:poly"}
+    train = own | {"init": "scratch", "image_size": SIZE, "epochs": 1, "batch_size": 4}
     study = {
         "data": "photos",
         "train": train | {"augment": "none"},
+        "arms": {"With CBAM": {"model.attention": "cbam", "loss.scale": 2}},
         "repeats": REPEATS,
         "resources": {"cpus": 1},
     }
@@ -83,7 +88,7 @@ def test_a_study_survives_losing_one_worker_and_uses_a_new_one(tmp_path):
         assert 0 < done_before < REPEATS, "each worker must have had a share"
         with closing(sqlite3.connect(out / "ledger.db")) as db:
             assert db.execute("SELECT count(*) FROM epochs").fetchone() == (REPEATS,)
-        assert (out / "model").is_dir()
+        assert (out / "model/code/model/blocks.py").is_file()
 
         transfers = re.findall(
             r"Node (\S+) received pixels/(\S+) \((\d+) bytes\)", (out / "sweep.log").read_text()
@@ -94,4 +99,5 @@ def test_a_study_survives_losing_one_worker_and_uses_a_new_one(tmp_path):
             (original,) = (head.home / "cache/pixels").glob("*.npy")
             assert (worker.home / "cache/pixels" / name).read_bytes() == original.read_bytes()
             assert size == original.stat().st_size > OBJECT_STORE_BYTES
-            assert worker.run("test", "-e", f"{HOME}/photos", check=False).returncode == 1
+            for name in ("photos", "idea"):
+                assert worker.run("test", "-e", f"{HOME}/{name}", check=False).returncode == 1

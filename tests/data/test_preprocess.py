@@ -179,9 +179,9 @@ def test_a_key_does_not_run_the_users_file(tmp_path):
     ("body", "message"),
     [
         ("return (", r"cannot load .*SyntaxError.*line 4"),
-        ("pass\nimport not_installed", r"cannot load .*No module named 'not_installed' \(line 5\)"),
+        ("pass\nimport not_installed", r"cannot load .*No module named 'not_installed' \(mine.py, line 5\)"),
         ("pass\nraise SystemExit(3)", r"cannot load .*SystemExit: 3"),
-        ("return 1 / 0", r"raised ZeroDivisionError.*\(line 4\)"),
+        ("return 1 / 0", r"raised ZeroDivisionError.*\(mine.py, line 4\)"),
         ("pass", "returned NoneType, not an array"),
         ("return image / 255", r"returned float64 values.*astype"),
         ("return image[1:]", r"returned shape \(63, 64, 3\)\. Return shape \(64, 64, 3\)"),

@@ -14,7 +14,8 @@ from orchestrator.errors import UserError
 from orchestrator.launch.provisioning import this_package
 from orchestrator.launch.remote_paths import INPUTS, RemoteFolder, local_path
 from orchestrator.launch.upload import prepare_upload
-from orchestrator.study.reader import open_study, read_study
+from orchestrator.study.code import CodeRef
+from orchestrator.study.reader import bundled, open_study, read_study
 from tests.toys import toy_study, write_images
 
 
@@ -123,3 +124,11 @@ def test_an_installation_without_a_checkout_packs_the_same_wheel(tmp_path):
         "orchestrator/searchspaces/demo.yaml",
         "orchestrator/report/templates/report.html.jinja",
     } < set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_the_head_gets_a_users_network_with_its_neighbours(tmp_path):
+    idea = shutil.copytree(bundled()["attention"].with_suffix(""), tmp_path / "idea")
+    arms = {"Plain": {}, "Mine": {"model": f"{idea}/mine.py:net", "model.backbone": "test_resnet"}}
+    there = delivered(toy_study(write_images(tmp_path / "photos", per_class=6), arms=arms), tmp_path / "head")
+    shutil.rmtree(idea)
+    assert CodeRef.parse(there.arms["Mine"]["model"]).read().files.keys() == {"mine.py", "blocks.py"}
