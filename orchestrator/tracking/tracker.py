@@ -1,6 +1,7 @@
 """The study as MLflow holds it: an experiment, a parent run for each arm, and a child run for each trial."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -142,6 +143,8 @@ class Tracker:
             for name, value in figures.items()
             if value is not None or names[name] in run.metrics
         }
+        if self.study.settings.repeats:  # MLflow's compare page plots the metric that was logged first.
+            metrics = {f"test_{self.study.metric}_mean": math.nan} | metrics
         gone = {name for name in run.metrics - metrics.keys() if name.startswith(("external_", "tuned."))}
         self._sync_arm(arm.arm, status, metrics | dict.fromkeys(gone, math.nan), tuned)
 
@@ -255,7 +258,9 @@ def _curve_end(run: StoredRun) -> tuple[int, str]:
 
 
 def _texts(values: dict[str, Any]) -> dict[str, str]:
-    return {name: without_home(str(value)) for name, value in values.items()}
+    """The values as MLflow is to store them. Looking up the home folder is slow, and few hold a path."""
+    texts = {name: str(value) for name, value in values.items()}
+    return texts | {name: without_home(text) for name, text in texts.items() if os.sep in text}
 
 
 def _ms(seconds: float) -> int:

@@ -51,7 +51,7 @@ def assert_mlflow_matches_the_table(out):
         assert (tags["status"], tags["stage"], tags["arm"]) == (row.status, row.stage, row.arm)
         assert parents[tags["mlflow.parentRunId"]] == row.arm
         assert logged.info.status == ("FAILED" if row.status == "failed" else "FINISHED")
-        assert ("error" in tags) == (row.status == "failed")
+        assert ("error" in tags) == pd.notna(row.error)
         assert logged.info.run_name.startswith(f"#{row.name} {row.stage}")
         assert float(logged.data.params["lr"]) == pytest.approx(row.lr)
         assert len(epochs[row.name]) == row.epochs_run

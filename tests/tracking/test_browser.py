@@ -42,7 +42,8 @@ def test_the_current_arms_are_ranked_and_two_are_compared(page):
     page.locator(".ag-header-select-all input:visible").click()
     page.get_by_role("button", name="Compare").click()
     expect(page.get_by_role("row", name=re.compile("^preprocess nrbvi color"))).to_be_attached()
-    expect(page.get_by_role("row", name=re.compile(r"^test_accuracy_mean 0\.\d+ 0\.\d+"))).to_be_attached()
+    expect(page.get_by_role("tabpanel")).to_contain_text(re.compile("Metrics:.*test_accuracy_mean"))
+    expect(page.get_by_role("grid").get_by_role("link", name="rank")).to_be_attached()
     expect(page.get_by_text("Something went wrong")).to_have_count(0)
 
 

@@ -1,3 +1,4 @@
+import json
 import math
 import re
 import shutil
@@ -12,12 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.ledger.store import read_study
+from orchestrator.study.recipe import Recipe
 from orchestrator.tracking import store
 from orchestrator.tracking.logged_model import logged_models
 from orchestrator.tracking.names import arm_names, metric_names
 from orchestrator.tracking.tracker import MlflowClient, Tracker
+from orchestrator.tracking.views import save_views
 from tests.inference.models import orchestrate
 from tests.report.made_up import MadeUp
+from tests.tracking.mirrored import sweep_with_mlflow
 
 
 def made_up(tmp_path, **settings):
@@ -106,6 +110,25 @@ def test_ui_upgrades_a_store_of_the_first_release(tmp_path, capsys):
     assert not list(out.rglob("notes.txt"))
     (page,) = out.glob("mlartifacts/*/artifacts/report.html")
     assert "<code>tables/ranking.csv</code>" in page.read_text()
+
+
+def test_a_sweep_upgrades_a_store_of_the_first_release(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "formats/v1.tar.xz", tmp_path, filter="data")
+    sweep_with_mlflow(tmp_path / "toy.yaml", out := tmp_path / "out", report=False)
+    with closing(sqlite3.connect(out / "mlflow.db")) as db:
+        statuses = dict(db.execute("SELECT name, status FROM runs"))
+    assert statuses["#4 search pruned · default"] == "FINISHED"
+    assert statuses["#2 search failed · default"] == "FAILED"
+    assert "(old) #7 repeat · default" in statuses
+
+
+def test_the_views_fit_in_mlflows_tags_however_much_is_searched(tmp_path):
+    study = made_up(tmp_path, repeats=1)
+    study = replace(study, arms=[replace(study.arms[0], search=dict.fromkeys(Recipe.model_fields))])
+    client = (tracker := Tracker(study)).client
+    save_views(client, client.get_experiment(tracker.experiment), study)
+    view = json.loads(client.get_experiment(tracker.experiment).tags["mlflow.sharedViewState.trials"])
+    assert "params.`class_weights`" in json.loads(view["state"])["selectedColumns"]
 
 
 def layout(file):
