@@ -101,9 +101,9 @@ def _curves_figure(curves: dict[str, Curve]) -> Figure:
     figure, (roc, recall) = chart.panels(2, 2, height=3.6, top=0.18 * ((len(named) + 1) // 2))
     roc.plot([0, 1], [0, 1], ":", color=GREY)
     for name in reversed(worst_first):
-        curve, look = curves[name], {"color": named.get(name, "#cccccc"), "linewidth": 1, "label": name}
-        roc.plot(curve.false_alarms, curve.recall, **look)
-        recall.plot(curve.recall, curve.precision, drawstyle="steps-pre", **look)
+        curve, colour = curves[name], named.get(name, "#cccccc")
+        roc.plot(curve.false_alarms, curve.recall, color=colour, linewidth=1, label=name)
+        recall.plot(curve.recall, curve.precision, color=colour, linewidth=1, drawstyle="steps-pre")
     roc.set(xlabel="1 − specificity", ylabel="sensitivity")
     recall.set(xlabel="recall", ylabel="precision", ylim=(-0.05, 1.05))
     areas = {name: f"AUC {curves[name].auc:.3f}, AP {curves[name].average_precision:.3f}" for name in named}
