@@ -34,8 +34,7 @@ def starter_study(spec: DataSpec, target: Path, gpus: int, cpus: int) -> str:
     lines = [("name: " + _scalar(study_name(spec)), ""), *_data(spec, target.absolute().parent, hint)]
     if imbalance >= IMBALANCED_FROM:
         lines.append((f"metric: {FOR_IMBALANCE}", f"the largest class is {imbalance:.1f} times the smallest"))
-    probe = {name: value for name, value in PROBE.items() if name not in ("freeze", "l2")}
-    penalty = "l2: {low: 1e-3, high: 1e-1, log: true}"
+    probe = {name: value for name, value in PROBE.items() if name != "freeze"}
     lines += [
         BLANK,
         ("train:", "the same for every arm"),
@@ -53,7 +52,6 @@ def starter_study(spec: DataSpec, target: Path, gpus: int, cpus: int) -> str:
             ("overrides:", ""),
             ("  - when: {freeze: true}", ""),
             (f"    train: {{{', '.join(f'{name}: {_scalar(value)}' for name, value in probe.items())}}}", ""),
-            (f"    search: {{{penalty}}}", "tuned on validation images"),
             ("  - when: {freeze: false}", ""),
             ("    search: {lr: {low: 2e-5, high: 3e-3, log: true}}", ""),
         ]
@@ -61,13 +59,10 @@ def starter_study(spec: DataSpec, target: Path, gpus: int, cpus: int) -> str:
         lines += [
             ("  freeze: true", "run the backbone once, and train a head on its features"),
             *((f"  {name}: {_scalar(value)}", "") for name, value in probe.items()),
-            BLANK,
-            ("search:", "tuned on validation images"),
-            (f"  {penalty}", "the penalty on the head's weights"),
         ]
     lines += [
         BLANK,
-        (f"trials: {8 if gpus else 4}", "search trials per arm"),
+        *[("trials: 8", "search trials for the arm that fine-tunes")] * bool(gpus),
         (f"repeats: {5 if gpus else 3}", "fresh seeds for each arm's best recipe"),
     ]
     machine = counted(gpus, "GPU") if gpus else counted(cpus, "CPU core")

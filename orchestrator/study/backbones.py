@@ -5,19 +5,8 @@ from typing import NamedTuple
 from orchestrator.study.recipe import COHORT_SETTINGS, Recipe
 
 IMAGE_SIZE = 224
-PROBE = {
-    "freeze": True,
-    "head": "multiscale",
-    "augment": "none",
-    "epochs": 20,
-    "batch_size": 64,
-    "lr": 1e-3,
-    "l2": 1e-2,
-    "dropout": 0,
-    "label_smoothing": 0,
-    "average": False,
-}
-"""A linear classifier on stored features."""
+PROBE = {"freeze": True, "head": "multiscale", "augment": "none", "epochs": 1}
+"""A linear classifier on stored features. It starts from ridge regression, so more epochs add little."""
 SCREENING_SECONDS = 150
 """What the backbones may take between them, or a third of the time limit if there is one."""
 CORES_PER_GPU = 200

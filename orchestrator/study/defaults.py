@@ -18,7 +18,14 @@ class Defaults(Settings):
     recipe: Recipe = Recipe()
     keys: dict[str, Any] = Field(default={key: Study.model_fields[key].default for key in PINNED_KEYS})
     lr: dict[str, float] = Field(
-        default={"transfer": 1e-3, "scratch": 3e-3, "no batch norm": 1e-4, "head": 1e-2, "wide head": 1e-4}
+        default={
+            "transfer": 1e-3,
+            "scratch": 3e-3,
+            "no batch norm": 1e-4,
+            "head": 1e-2,
+            "wide head": 1e-4,
+            "fitted head": 1e-5,
+        }
     )
     """By what is trained. SGD takes ten times these."""
     head_lr_scale: float = 10.0
@@ -41,7 +48,7 @@ class Defaults(Settings):
         trained: str = recipe.init if batch_norm else "no batch norm"
         if recipe.freeze:
             wide = recipe.head == "dense" or (recipe.head == "original" and recipe.model.startswith("vgg"))
-            trained = "wide head" if wide else "head"
+            trained = "fitted head" if recipe.head == "multiscale" else "wide head" if wide else "head"
         fine_tuned = recipe.init == "transfer" and not recipe.freeze and recipe.head != "dense"
         rates = {
             "lr": self.lr[trained] * (10 if recipe.optimizer == "sgd" else 1),

@@ -14,6 +14,7 @@ from orchestrator.errors import UnusableSetting
 from orchestrator.study.code import Code
 from orchestrator.study.recipe import STRUCTURAL, Recipe, ResolvedRecipe
 from orchestrator.training import own_network
+from orchestrator.training.ridge import Standardize
 from orchestrator.training.separable import convert_inception
 
 STAGES = 4
@@ -222,7 +223,7 @@ def _head(
     elif recipe.head == "batchnorm":
         layers = [nn.ReLU(), nn.BatchNorm1d(width)]
     elif recipe.head == "multiscale":
-        layers = [nn.BatchNorm1d(width, affine=False)]
+        layers = [Standardize(width) if recipe.freeze else nn.BatchNorm1d(width, affine=False)]
     elif dense_layers:
         dense_layers.drop = nn.Dropout(rate)
         layers = [dense_layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()]

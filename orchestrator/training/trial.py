@@ -22,6 +22,8 @@ from orchestrator.training.inputs import Images
 from orchestrator.training.job import OUT_OF_MEMORY, Epoch, Job, Outcome, TrainedOn, Update, is_machine_fault
 from orchestrator.training.loop import Diverged, Trainer
 from orchestrator.training.model import Classifier, build, count_parameters
+from orchestrator.training.ridge import fit_head
+from orchestrator.training.step import class_weights
 
 UPDATE_SECONDS = 2.0
 DESCRIBED = 1000
@@ -57,6 +59,9 @@ def start(
     if recipe.freeze:
         tested = None if job.test is None else np.concatenate([job.test, *job.external.values()])
         inputs = features(model.backbone, recipe, job.pixels, job.weights_key, device, store, tested)
+        if recipe.head == "multiscale":
+            weights = class_weights(job) if recipe.class_weights == "balanced" else torch.ones(job.classes)
+            fit_head(model.head, inputs, job.train, job.labels[job.train], weights)
         trainer = Trainer(job, model.head, model.head, inputs, device, ranks)
     else:
         images = Images(job.pixels, recipe.augmentation, device, job.resident_bytes)

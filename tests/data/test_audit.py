@@ -137,4 +137,4 @@ def test_a_starter_study_suits_the_data_and_the_machine(tmp_path, monkeypatch):
     assert (study["train"]["split"], study["train"]["class_weights"]) == ("given", "balanced")
     cpu, gpu = (started(spec("plantvillage"), tmp_path / "study.yaml", gpus) for gpus in (0, 1))
     assert (cpu["data"], cpu["train"]["freeze"], gpu["train"]["image_size"]) == ("plantvillage", True, 224)
-    assert "freeze" not in gpu["train"] and gpu["trials"] > cpu["trials"]
+    assert "freeze" not in gpu["train"] and gpu["repeats"] > cpu["repeats"]

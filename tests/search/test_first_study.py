@@ -22,7 +22,7 @@ def offline(monkeypatch, toy_weights, tmp_path):
 
 def test_it_is_saved_and_run_and_then_goes_on_as_edited(toy_images, capsys):
     results, _ = sweep_here(toy_images, None)
-    assert results.trials.stage.unique().tolist() == ["screen", "search", "repeat", "final"]
+    assert results.trials.stage.unique().tolist() == ["screen", "repeat", "final"]
     assert results.summary.test_accuracy_mean[0] > 0.9
     assert orchestrate(capsys, "init", toy_images, "--out", "init.yaml").status == 0
     text = Path("study.yaml").read_text()
@@ -43,7 +43,7 @@ def test_with_a_gpu_it_also_fine_tunes(toy_images):
     Path("gpu.yaml").write_text(starter_study(DataSpec(source=str(toy_images)), Path("gpu.yaml"), 1, 8))
     assert [(arm.recipe.freeze, list(arm.tuning)) for arm, _ in make_plan("gpu.yaml").arms] == [
         (False, ["lr"]),
-        (True, ["l2"]),
+        (True, []),
     ]
 
 

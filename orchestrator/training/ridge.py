@@ -1,0 +1,76 @@
+"""A linear head fitted in closed form to stored features, which is where a frozen multiscale head starts.
+
+On a few thousand images it makes fewer errors than gradient descent on the same features, in less time.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator.training.inputs import Features
+
+PENALTY = 0.3
+"""Times the number of features. From a third to twice as much does equally well."""
+
+
+class Standardize(nn.Module):
+    """Gives each feature a mean of 0 and a variance of 1 over the training images."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("std", torch.ones(width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.std
+
+
+@torch.no_grad()
+def fit_head(
+    head: nn.Sequential, inputs: Features, rows: np.ndarray, labels: np.ndarray, weights: Tensor
+) -> None:
+    """Fit a head that starts with `Standardize` and ends in a linear layer, by ridge regression on one-hot labels.
+
+    `labels` are those of `rows`, and `weights` is for each class. Augmented views count as further images.
+    """
+    standardize, linear = head[0], head[-1]
+    assert isinstance(standardize, Standardize) and isinstance(linear, nn.Linear)
+    views = [inputs.plain, *inputs.views]
+    plain, targets = torch.from_numpy(inputs.plain[rows]), torch.eye(linear.out_features)[labels]
+    spread = plain.std(0)
+    standardize.mean.copy_(plain.mean(0))
+    standardize.std.copy_(spread + 1e-3 * spread.mean() + 1e-12)
+    share = weights[labels, None] / weights[labels].sum()
+    centre, root = share.T @ standardize(plain), (share * len(rows) / len(views)).sqrt()
+    prior = share.T @ targets
+    wanted = root * (targets - prior)
+    scaled = (root * (standardize(torch.from_numpy(view[rows]).float()) - centre) for view in views)
+    penalty = PENALTY * linear.in_features
+    if (
+        len(views) * len(rows) < linear.in_features
+    ):  # The same answer, from the smaller of two square matrices.
+        seen = torch.cat(list(scaled))
+        solution = seen.T @ _solved(seen @ seen.T, wanted.repeat(len(views), 1), penalty)
+    else:
+        gram, products = (
+            torch.zeros(linear.in_features, linear.in_features),
+            torch.zeros_like(linear.weight.T),
+        )
+        for seen in scaled:
+            gram.addmm_(seen.T, seen)
+            products.addmm_(seen.T, wanted)
+        solution = _solved(gram, products, penalty)
+    # Scores lie between 0 and 1. This makes logits of about the right confidence, which calibration then refines.
+    scale = 6 + math.log(linear.out_features)
+    linear.weight.copy_(scale * solution.T)
+    linear.bias.copy_(scale * (prior - centre @ solution)[0])
+
+
+def _solved(gram: Tensor, right: Tensor, penalty: float) -> Tensor:
+    gram.diagonal().add_(penalty)
+    return torch.cholesky_solve(right, torch.linalg.cholesky(gram))
