@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import orchestrator
 from orchestrator.errors import UserError
 from orchestrator.study.arms import expand
 from orchestrator.study.reader import bundled, open_study, read_study

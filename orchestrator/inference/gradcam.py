@@ -111,12 +111,7 @@ def _last_map(net: nn.Module, backbone: nn.Module, size: int) -> tuple[nn.Module
     calls = Counter(layer for layer, _ in outputs)
     for layer, output in reversed(outputs):
         # An attention block's gate has one place or one channel.
-        if (
-            calls[layer] == 1
-            and isinstance(output, Tensor)
-            and output.ndim == 4
-            and min(output.shape[1:]) > 1
-        ):
-            if output.shape[2] in (output.shape[1], output.shape[3]):
-                return layer, output.shape[2] != output.shape[3]
+        is_map = isinstance(output, Tensor) and output.ndim == 4 and min(output.shape[1:]) > 1
+        if calls[layer] == 1 and is_map and output.shape[2] in (output.shape[1], output.shape[3]):
+            return layer, output.shape[2] != output.shape[3]
     return None

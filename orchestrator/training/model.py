@@ -104,7 +104,7 @@ def build(
     `code` is the user's function, if `model` names one. It is never read from the recipe's path, so that no
     caller runs it unawares.
     """
-    arguments = (recipe.model, recipe.head, recipe.separable, recipe.image_size, weights)
+    arguments = (recipe.model, recipe.head, recipe.separable, recipe.image_size, weights, recipe.drop_path)
     last = None
     if code and weights and recipe.freeze:
         shared = recipe.model_dump(include={*STRUCTURAL, *(recipe.model_extra or ())})

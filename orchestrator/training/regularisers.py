@@ -64,7 +64,7 @@ def regularise(images: Tensor, recipe: Recipe, amounts: Tensor) -> tuple[Tensor,
 def epoch_rows(
     recipe: Recipe, random: np.random.Generator, rows: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
-    """An epoch's images in order. Balanced, each class has an equal share, and shows all its images before any twice."""
+    """An epoch's images in order. Balanced, each class has an equal share, and repeats none before it must."""
     if recipe.sampling == "balanced":
         classes = random.permutation(np.unique(labels[rows]))
         counts = map(len, np.array_split(rows, len(classes)))

@@ -88,6 +88,8 @@ def test_it_learns_in_half_precision(tmp_path, monkeypatch, half, room):
         {"augment": "affine", "dropout": 0.5, "class_weights": "balanced", "l2": 1e-3},
         {"optimizer": "sgd", "micro_batch": 6, "head": "batchnorm", "augment": "none"},
         FROZEN | {"optimizer": "adam"},
+        {"mixup": 0.4, "cutmix": 1, "color_jitter": 0.3, "random_crop": 0.5, "random_erasing": 0.5},
+        {"drop_path": 0.3, "loss": "focal", "label_smoothing": 0},
     ],
 )
 def test_graphed_steps_train_as_eager_ones_do(tmp_path, toy_weights, settings):
