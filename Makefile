@@ -22,7 +22,7 @@ GPU_ENV := .tools/gpu-image
 KILLS ?= 30
 SEED ?= 0
 
-.PHONY: demo test test-slow test-kills test-hosts test-cluster test-gpu-image gpu gpu-wheels lint install constraints
+.PHONY: demo test test-slow test-kills test-hosts test-cluster test-gpu-image gpu gpu-wheels lint install constraints docs
 
 demo: $(INSTALLED)
 	$(BIN)/orchestrate sweep demo
@@ -76,6 +76,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+# What is written from the code's own descriptions.
+docs: $(INSTALLED)
+	$(BIN)/python docs/reference.py > docs/reference.md
+	$(BIN)/orchestrate schema > searchspaces/study.schema.json
 
 # Moves every library to its latest release. The pins hold on every platform.
 constraints: | $(NEEDS_UV)

@@ -2,6 +2,11 @@
 
 python -m benchmarks.report speed FOLDER
 python -m benchmarks.report coverage
+
+Coverage is simulated for true accuracies of 80%, 97% and 99.8%; test sets of 15, 60 and 400 groups; and no, some and
+much variation between seeds (none for one repeat). With folds, each group is tested by one of five models, and each
+fold has a little luck of its own. Each case runs 1,000 times, or 5,000 times afresh if it first came out under 93%.
+Every `metric` is also tried on classes of 70%, 20% and 10%, with three repeats and 500 runs.
 """
 
 import itertools

@@ -110,14 +110,14 @@ def compiled(task: Task, folder: Path) -> RunEpoch:
 
 
 def ours(
-    task: Task, folder: Path, compile_after: float = np.inf, room: float = np.inf, freeze: bool = False
+    task: Task, folder: Path, compile_after: float = np.inf, room: float = np.inf, **settings: object
 ) -> RunEpoch:
-    """A trial's own loop, with the default augmentation and weight averaging. Its first epoch is the warm-up."""
+    """A trial's own loop, on every layer unless told otherwise, with augmentation and averaging. One epoch warms up."""
     keep_freed_pages()
     graphs.COMPILE_AFTER_SECONDS = compile_after
     np.save(pixels := folder / "pixels.npy", pictures(task.size))
     sizes = {"image_size": task.size, "batch_size": task.batch, "micro_batch": task.batch}
-    recipe = Defaults().resolve(Recipe(model=task.model, freeze=freeze, **sizes), batch_norm=False)
+    recipe = Defaults().resolve(Recipe(model=task.model, **settings, **sizes), batch_norm=False)
     train, validation = (np.arange(count) % DISTINCT for count in (task.images, task.validation))
     labels = np.arange(DISTINCT) % CLASSES
     job = Job(recipe, 0, CLASSES, labels, pixels, train, validation, resident_bytes=room)
@@ -141,6 +141,7 @@ CONTENDERS: dict[str, Callable[[Task, Path], RunEpoch]] = {
     "compiled": compiled,
     "ours-compiled": partial(ours, compile_after=10),
     "ours-from-host": partial(ours, room=0),
+    "ours-two-stages": partial(ours, trained_stages=2),
     "ours-head-only": partial(ours, freeze=True),
 }
 

@@ -8,8 +8,17 @@
 #   kubectl apply -f cluster/kuberay-volume.yaml -f cluster/kuberay.yaml
 #   kubectl logs --follow job/orchestrate
 #
-# The results stay on the volume. To go on with a study, run `kubectl delete rayjob orchestrate` and apply this
-# file again.
+# Workers leave after five idle minutes, and the cluster goes when the job ends. The results stay in study/ on the
+# volume. A pod of your own copies them out, and your images in beforehand:
+#
+#   kubectl run files --image busybox --overrides '{"spec": {
+#     "securityContext": {"runAsUser": 1000, "fsGroup": 1000},
+#     "containers": [{"name": "files", "image": "busybox", "command": ["sleep", "86400"],
+#                     "volumeMounts": [{"name": "results", "mountPath": "/results"}]}],
+#     "volumes": [{"name": "results", "persistentVolumeClaim": {"claimName": "orchestrate-results"}}]}}'
+#   kubectl wait --for condition=Ready pod/files
+#   kubectl cp files:/results/study study
+#   kubectl delete pod files
 apiVersion: v1
 kind: ConfigMap
 metadata:

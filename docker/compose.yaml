@@ -5,7 +5,7 @@
 #   docker compose exec head orchestrate sweep demo --address auto
 #   docker compose cp head:/results/runs/demo .
 #
-# docs/containers.md lists the other settings that .env takes.
+# docs/clusters.md lists the other settings that .env takes.
 name: orchestrate
 
 x-ours: &ours

@@ -23,6 +23,7 @@ train:
   dropout: 0
   label_smoothing: 0
   head_lr_scale: 1
+  trained_stages: all
   average: false
 
 compare:

@@ -19,6 +19,7 @@ train:
   weight_decay: 0
   label_smoothing: 0
   head_lr_scale: 1
+  trained_stages: all
   average: false
 
 compare:

@@ -98,9 +98,9 @@ def test_a_worker_gets_the_pretrained_layers_and_seeds_the_new_ones(mine, tmp_pa
 
 def test_a_network_without_a_last_linear_layer_trains_and_records_no_dropout(mine, tmp_path):
     assert spec_of({"model": mine("Flat")}).recipe.dropout == 0
-    epochs, outcome = trained(tmp_path, model=mine("Flat"))
+    epochs, outcome = trained(tmp_path, model=mine("Flat"), lr=3e-3, epochs=6)
     assert outcome.status == "complete", outcome.details
-    assert epochs[1].train_loss < epochs[0].train_loss
+    assert epochs[-1].train_loss < 0.9 * epochs[0].train_loss
 
 
 def test_an_error_in_a_trial_gives_the_users_line(mine, tmp_path):

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 LONG_SECONDS = 12 * 3600
 START_AND_REPORT_SECONDS = 20
-# The averaged network's batch-norm statistics take a pass over a tenth of the training images, within these bounds.
-STATISTICS_IMAGES = (64, 512)
 SMALL = {"image_size": 128, "epochs": 8, "trials": 4, "repeats": 3, "per_class": 100}
 """Values that still give a usable answer."""
 
@@ -111,7 +109,7 @@ def _typical(plan: Plan, arm: Arm, spec: ModelSpec) -> ResolvedRecipe:
     """The recipe to time. Only what changes its pace is kept, so that arms share a measurement."""
     batch = round(fmean(arm.extremes("batch_size"))) if "batch_size" in arm.search else spec.recipe.batch_size
     most = min(plan.capacity.micro_batch([spec]), batch)
-    same = {"init": "scratch", "weights": None, "split": "80/20", "epochs": 1, "dropout": 0.2, "lr": 1e-4}
+    same = {"weights": None, "split": "80/20", "epochs": 1, "dropout": 0.2, "lr": 1e-4}
     return plan.defaults.resolve(spec.recipe.replace(**same), False, batch_size=batch, micro_batch=most)
 
 
@@ -127,12 +125,7 @@ def _arm_seconds(plan: Plan, arm: Arm, paces: list[tuple[ModelSpec, Pace]]) -> d
         count, split = stage.count(arm, plan.study), len(paces) - arm.screened
         trained, times = sum(images[part] for part in stage.trains_on), []
         for spec, pace in paces[split:] if stage.probes else paces[:split]:
-            low, high = STATISTICS_IMAGES
-            statistics = min(max(trained / 10, low), high, trained) * spec.recipe.average
-            epoch = (
-                trained * pace.training
-                + (images["validation"] + 2 * statistics) * pace.scoring * stage.validated
-            )
+            epoch = trained * pace.training + images["validation"] * pace.scoring * stage.validated
             epochs = spec.recipe.epochs if stage.probes else fmean(arm.extremes("epochs"))
             share = _share_run(plan.study, count) if stage.pruned else 1
             times.append(epoch * epochs * share + 2 * images["test"] * pace.scoring * stage.tested)

@@ -67,12 +67,9 @@ class GradCam:
             self._by_place(kept.detach()[0], its[0]) for kept, its in zip(self._kept, gradients, strict=True)
         ]
         # Finer maps are summed into the cells of the coarsest, so that each stage counts by its evidence.
-        cells = min(each.shape for each in maps)
-        heat = (
-            torch.stack([adaptive_avg_pool2d(each[None] * each.numel(), cells)[0] for each in maps])
-            .sum(0)
-            .relu()
-        )
+        rows, columns = min(each.shape for each in maps)
+        pooled = [adaptive_avg_pool2d(each[None] * each.numel(), (rows, columns))[0] for each in maps]
+        heat = torch.stack(pooled).sum(0).relu()
         return (heat / heat.max().clamp(min=1e-20)).numpy()
 
     def _keep(self, features: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from orchestrator.driver.folder import claimed
+from orchestrator.driver.registration import SECOND_STUDY_FILE
 from orchestrator.errors import UserError
 from orchestrator.files import remove, without_home, write_durably
 from orchestrator.hashing import file_digest, key_of
@@ -87,6 +88,8 @@ def use_local_paths(folder: Path, remote: RemoteFolder) -> None:
             here, ledger.defaults(), study.arms, images, {}, ledger.signatures(study.data.fingerprint)
         )
     write_durably(folder / STUDY, here.text.encode())
+    if (folder / SECOND_STUDY_FILE).exists():
+        write_durably(folder / SECOND_STUDY_FILE, here.text.encode())
 
 
 def merge(incoming: Path, out: Path) -> Path:

@@ -86,7 +86,7 @@ def _data_files(spec: DataSpec) -> dict[str, Path]:
         own = [
             path
             for path in walk(source)
-            if is_image(path) or is_table(path) or path.endswith("leaf-map.json")
+            if is_image(path) or is_table(path) or path in listing.tables or path.endswith("leaf-map.json")
         ]
         files |= {
             os.path.normpath(f"{anonymous(source)}/{path}"): source / path

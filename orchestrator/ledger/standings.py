@@ -105,7 +105,7 @@ def combined(folds: list[Standing]) -> Standing:
     if not others:
         return first
     complete: list[Trial] = [
-        PooledRepeat(**vars(trials[0]) | {"scores": scores}, folds=trials)
+        PooledRepeat(**vars(replace(trials[0], scores=scores)), folds=trials)
         for trials in repeats_by_fold(folds)
         if (scores := trials[0].pooled.get(PooledRepeat.key(trials)))
     ]

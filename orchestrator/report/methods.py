@@ -151,6 +151,12 @@ def _training(evidence: Evidence) -> Iterator[str]:
     for name, text in SWITCHES.items():
         if count := len({trial.arm for trial in trials if trial.recipe.plain(name)}):
             yield f"{text.capitalize()}." if count == ran else f"In {counted(count, 'arm')}, {text}."
+    if partly := [t for t in trials if t.recipe.in_effect().get("trained_stages", "all") != "all"]:
+        where = "" if len(partly) == len(trials) else f" in {counted(len({t.arm for t in partly}), 'arm')}"
+        yield (
+            f"The last {_either(t.recipe.trained_stages for t in partly)} of the backbone's stages were "
+            f"fine-tuned{where}; the pretrained layers before them were frozen, with their batch-norm statistics."
+        )
     if viewed := [trial for trial in trials if "views" in trial.recipe.in_effect()]:
         yield (
             f"A frozen backbone saw a fixed set of {_either(trial.recipe.views for trial in viewed)} augmented views "

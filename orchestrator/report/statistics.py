@@ -2,6 +2,27 @@
 
 Each end is the farther of two. One adds the two variances, which is right where the seeds' share is small or well
 known. The other is Student's interval over the seeds, which is right where a few seeds vary much.
+
+Each metric gives every test image a value whose mean is the score: right or wrong for accuracy, DeLong's placement
+values for AUC, and the delta method for the rest. With r repeats, N images and a mean score p:
+
+    V   the variance of p between groups
+    S   the variance of p between repeats
+    E   the part of both that comes from each repeat erring on images of its own
+    G   the effective number of groups, N² / Σ (group size)². t has G − 1 degrees of freedom
+
+For metrics other than accuracy and loss, N and G count each class as equally heavy. At the level alpha, the two are:
+
+1. The joint margin, √(g² + z² max(0, S − E)), where g is the test groups' margin.
+2. Student's margin on the variance S − 0.4 (alpha / 0.05)² E, laid out on the arcsine scale for a bounded score.
+
+For a difference, g = t √(V + 1 / 4G²r), where the second term stands for disagreements that were not seen. For a
+bounded score, g comes from Jeffreys's interval on N / D × (z / t)² images, where
+D = (V N² + N / 2G√r) / (N p (1 − p) + ½), and at least 1 / √r for accuracy. Loss takes the margin of a difference, on
+the square-root scale.
+
+The m differences of one table are judged at alpha = 0.05 / m. Those that clear zero leave, and the rest are judged again
+with the smaller m (Holm's method). Each interval is shown at the level where it was last judged.
 """
 
 import math

@@ -23,7 +23,7 @@ DEFAULT_TRIALS = 10
 NAMED = "arm"
 """The key under which `Arm.compared` holds the name that `arms` gave it."""
 # All that CONDITIONS read.
-_CONDITIONAL = {*CONDITIONS, "init", "freeze", "augment", "epochs", "batch_size"}
+_CONDITIONAL = {*CONDITIONS, "init", "freeze", "separable", "augment", "epochs", "batch_size"}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ PINNED_KEYS = ("repeats", "final_fit", "metric", "sampler", "pruner", "seed")
 
 
 class Defaults(Settings):
-    recipe: Recipe = Recipe()
+    recipe: Recipe = Recipe(trained_stages=2, label_smoothing=0)
     keys: dict[str, Any] = Field(default={key: Study.model_fields[key].default for key in PINNED_KEYS})
     lr: dict[str, float] = Field(
         default={
@@ -28,7 +28,7 @@ class Defaults(Settings):
         }
     )
     """By what is trained. SGD takes ten times these."""
-    head_lr_scale: float = 10.0
+    head_lr_scale: float = 1.0
     """For a new classifier on layers that are fine-tuned."""
     weight_decay: dict[str, float] = Field(default={"adamw": 0.01, "sgd": 1e-4, "adam": 0.0})
     """At their default rates, the first two shrink a weight equally fast. Adam adds the decay to the gradient and

@@ -99,20 +99,28 @@ Positive = Annotated[Number, Field(gt=0)]
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
 class Augmentation(Settings):
     """Each image draws its own amount, uniformly within plus or minus the range."""
 
     rotate: Annotated[Number, Field(ge=0, le=360)] = 0.0
+    """Degrees, either way."""
     right_angles: bool = False
+    """Also turn by a multiple of 90°."""
     zoom: Share = 0.0
+    """Share, in or out."""
     shift: Share = 0.0
+    """Share of the side, on both axes."""
     shear: Share = 0.0
+    """Slope."""
     flip: Annotated[Literal["none", "horizontal", "vertical", "both"], Word] = "none"
+    """Each mirror image has an even chance."""
     brightness: tuple[Amount, Amount] = (1.0, 1.0)
+    """The lowest and the highest factor."""
     fill: Annotated[Literal["reflect", "nearest", "black"], Word] = "reflect"
+    """What fills the gaps that turning leaves."""
 
 
 AUGMENTATIONS = {
@@ -140,43 +148,83 @@ class Recipe(Settings):
     model_config = ConfigDict(extra="allow")  # For arguments, and nothing else.
 
     model: Annotated[str, Field(min_length=1), AfterValidator(_timm_name)] = "efficientnet_b0"
+    """`auto`, a timm name, an everyday one such as `VGG16`, or `file.py:function`."""
     init: Annotated[Literal["transfer", "scratch"], Word] = "transfer"
+    """Start from pretrained weights, or from random ones."""
     weights: str | None = None
+    """A `.safetensors` or `.pth` state dict, in place of timm's. It may lack only the classifier."""
     freeze: bool = False
+    """Train only the head, on the backbone's stored features."""
+    trained_stages: Annotated[Literal[1, 2, 3, "all"], Word, BeforeValidator(_not_boolean)] = "all"
+    """How many of a pretrained backbone's last stages are fine-tuned."""
     head: Annotated[Literal["original", "batchnorm", "dense", "multiscale"], Word] = "original"
+    """The layers after the backbone."""
     separable: bool = False
+    """Make the convolutions in Inception blocks depthwise separable."""
     preprocess: Annotated[str, _built_in_or_own("preprocessing", PREPROCESSORS)] = "color"
+    """A built-in preprocessing, or `file.py:function`."""
     augment: Annotated[str | Augmentation, BeforeValidator(_augmentation)] = "standard"
+    """`none`, `standard`, `rotate_flip`, `affine`, or a mapping of ranges."""
     views: Annotated[Count, Field(le=100)] = 9
+    """How many augmented copies of each image a frozen backbone is run on."""
     image_size: Annotated[Whole, Field(ge=16, le=2048)] | None = None
+    """In pixels, up to 2,048. By default the network's own."""
     split: Annotated[str, BeforeValidator(normal_split)] = "80/20"
+    """As in `80/20`, `70/10/20` or `5-fold`. The default is `given` if the data has parts."""
     validation: Annotated[Share, Field(gt=0)] = 0.2
+    """The share of the training part that is held out, where the split names no validation part."""
     grouping: Annotated[Literal["auto", "none"], Word] = "auto"
+    """`none` splits image by image, which can leak."""
     optimizer: Annotated[Literal["adamw", "adam", "sgd"], Word] = "adamw"
+    """How the weights are updated."""
     schedule: Annotated[Literal["cosine", "plateau", "constant"], Word] = "cosine"
+    """`cosine` warms up for a tenth of the steps. `plateau` divides the rate by 5 after 3 epochs without gain."""
     epochs: Count = 15
+    """Passes over the training images."""
     batch_size: Batch = 32
+    """The most images in a step, at least 2. An epoch is cut into batches of nearly equal size."""
     micro_batch: Batch | Literal["auto"] = "auto"
+    """The most images in memory at once."""
     lr: Positive | None = None
+    """The learning rate. By default it follows what is trained."""
     head_lr_scale: Positive | None = None
+    """The rate of the new layers, as a multiple of `lr`."""
     momentum: Share = 0.9
+    """SGD's momentum, or Adam's first beta."""
     weight_decay: Amount | None = None
+    """By default it follows the optimiser."""
     dropout: Share = 0.2
+    """In the head."""
     l1: Amount = 0.0
+    """A penalty on the absolute values of the head's weights."""
     l2: Amount = 0.0
+    """A penalty on the squares of the head's weights."""
     label_smoothing: Share = 0.1
+    """The share of each label that is spread over all classes."""
     average: bool = True
+    """Validate and save a running average of the weights."""
     precision: Annotated[Literal["mixed", "full"], Word] = "mixed"
+    """`mixed` trains in half precision where the GPU or the CPU has it."""
     patience: Count | None = None
+    """Stop after this many epochs without a better `metric`."""
     class_weights: Annotated[Literal["none", "balanced"], Word] = "none"
+    """`balanced` makes each class count the same in the loss."""
     loss: Annotated[str, _built_in_or_own("loss", LOSSES)] = "cross_entropy"
+    """`cross_entropy`, `focal` (with `loss.gamma`, 2 by default), or `file.py:function`."""
     sampling: Annotated[Literal["natural", "balanced"], Word] = "natural"
+    """`balanced` gives each class an equal share of every epoch."""
     mixup: Amount = 0.0
+    """Blend each image with another. This is the alpha of the Beta distribution of the shares; try 0.2."""
     cutmix: Amount = 0.0
+    """The same, by pasting in a box; try 1. With `mixup`, each image gets one of the two."""
     color_jitter: Share = 0.0
+    """The most by which brightness, contrast and saturation change; try 0.3. Hue stays."""
     random_crop: Share = 0.0
+    """The largest share of the area that a crop leaves out; try 0.5."""
     random_erasing: Annotated[Amount, Field(le=1)] = 0.0
+    """The chance that a box of 2% to 33% of the image turns grey; try 0.25."""
     drop_path: Share = 0.0
+    """timm's stochastic depth, for networks that have it; try 0.1."""
 
     @model_validator(mode="after")
     def _known_settings(self) -> Self:
@@ -236,6 +284,10 @@ class ResolvedRecipe(Recipe):
 
 CONDITIONS: dict[str, tuple[Callable[[Recipe], bool], str]] = {
     "weights": (lambda r: r.init == "transfer", "init: transfer"),
+    "trained_stages": (
+        lambda r: r.init == "transfer" and not (r.freeze or r.separable),
+        "init: transfer, without freeze or separable",
+    ),
     "views": (lambda r: r.freeze and r.augmentation != Augmentation(), "freeze: true and an augmentation"),
     "validation": (lambda r: r.split.count("/") < 2, "a split that names no validation part"),
     "patience": (lambda r: (r.patience or r.epochs) < r.epochs, "more epochs than that"),

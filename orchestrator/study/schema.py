@@ -58,28 +58,47 @@ class Override(Settings):
 
 class Resources(Settings):
     cpus: Count | None = None
+    """Cores for each worker. By default they are fitted to the machine."""
     gpus: Annotated[Amount, AfterValidator(_whole_or_part)] | None = None
+    """GPUs for each worker. 0.25 puts four trials on a GPU, 2 gives a trial two, and 0 keeps to the CPU."""
     workers: Count = 1
+    """How many workers, on any machines, train one trial together."""
 
 
 class Study(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     name: Annotated[str, Field(max_length=200), AfterValidator(_folder_name)]
+    """Names the output folder and the MLflow experiment. By default the file's name."""
     data: DataSpec
+    """The images: a source, or a mapping of data keys."""
     external: dict[Annotated[str, AfterValidator(_column_name)], DataSpec] = Field(default_factory=dict)
+    """Further test sets by name, each as `data`."""
     train: Section = Field(default_factory=dict)
+    """Settings that all arms share."""
     compare: Section = Field(default_factory=dict)
+    """Settings, each with a list of values. Every combination is an arm."""
     search: Section = Field(default_factory=dict)
+    """Settings to tune, each with a list, or `low` and `high` with `log` or `step`."""
     arms: dict[Annotated[str, AfterValidator(_arm_name)], Section] = Field(default_factory=dict)
-    """By name, each as its changes to `train`. Its key `search` holds what it searches besides."""
+    """Arms by name, each as its changes to `train`. Its key `search` holds what it searches besides."""
     overrides: list[Override] = Field(default_factory=list)
+    """Changes to some arms: a list of `when` with `train`, `search` or `skip`."""
     trials: Count | None = None
+    """Search trials for each arm. By default 10, or the whole grid."""
     repeats: Annotated[Whole, Field(ge=0, le=1000)] = 3
+    """How often each arm's best recipe is trained and tested. With 0 no test image is read."""
     final_fit: Annotated[Literal[True, False, "all"], Word] = True
+    """`false` keeps the winner's first repeat as the model. `all` adds an untested model of all images."""
     metric: Annotated[Literal[SELECTING], Word] = "accuracy"  # type: ignore[valid-type]
+    """What chooses epochs, recipes and the winner, on validation images. Ties go to the lower loss."""
     sampler: Annotated[Literal["tpe", "random", "grid"], Word] = "tpe"
+    """How the search picks recipes. A grid needs lists or steps."""
     pruner: Annotated[Literal["halving", "median", "hyperband", "none"], Word] = "halving"
+    """How the search stops poor trials early."""
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    """Decides splits, sampling and training."""
     time_limit: Annotated[Positive | None, BeforeValidator(_seconds)] = None
+    """For each run of the command, as in `45m` or `1h30m`."""
     resources: Resources = Resources()
+    """A mapping of resource keys."""

@@ -11,20 +11,34 @@ TABLE_KEYS = ("tables", "images", "image_column", "label_column", "group_column"
 
 
 class DataSpec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
 
     source: Annotated[str, Field(min_length=1)]
+    """A folder, a `.zip`, a table of labels, `plantvillage` or `demo`."""
     classes: tuple[str, ...] | None = None
+    """The classes to use, as names or globs."""
     per_class: Annotated[int, Field(ge=1)] | None = None
+    """The most images of each class. It is a fixed draw by file name, from each given part in proportion."""
     group_pattern: str | None = None
+    """A regular expression that finds the leaf or plant in a file's path. `none` ignores file names."""
     layout: str | None = None
+    """The path from the source to the class folders, as in `ANY/CLASS`."""
     encoding: str | None = None
+    """Of class names and tables that are not UTF-8, as in `cp1252`, `gbk` or `utf-16`."""
     tables: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """Which tables of a folder or zip to read, as names or globs. By default all that name its images."""
     image_column: str | None = None
+    """By default the column whose cells name image files."""
     label_column: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """One or several. By default that with a name such as `label`, one-hot columns, or the only other."""
     group_column: str | None = None
+    """By default `group`, `leaf`, `plant`, `tree`, `plot` or `field`, with or without `id`. Or `none`."""
     part_column: str | None = None
+    """By default the column that holds train, validation and test, or flags such as `is_valid`. Or `none`."""
     images: str | None = None
+    """Where a table's images are. By default its own folder, with its subfolders."""
 
     @model_validator(mode="before")
     @classmethod

@@ -19,7 +19,8 @@ def arm_names(study: StudyRecord) -> dict[str, str]:
 def trial_name(trial: Trial, arm_name: str) -> str:
     """As in `#12 search pruned · resnet18`. The number is the one in `trials.csv`."""
     ending = f" {trial.status}" if trial.status in ("pruned", "failed") else ""
-    return f"#{trial.id} {trial.stage.name}{ending} · {arm_name}"
+    fold = f" fold {trial.fold + 1}" * (trial.recipe.cohort.folds > 1)
+    return f"#{trial.id} {trial.stage.name}{fold}{ending} · {arm_name}"
 
 
 def model_name(trial: Trial, arm_name: str) -> str:

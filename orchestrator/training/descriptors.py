@@ -7,7 +7,7 @@ import copy
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,8 @@ from orchestrator.training.features import Store
 from orchestrator.training.folding import fold_batch_norms
 from orchestrator.training.inputs import Features, Images, Inputs, chunks
 from orchestrator.training.job import Job
-from orchestrator.training.model import STAGES, Backbone
+from orchestrator.training.model import Backbone
+from orchestrator.training.network_stages import stages_of
 
 VERSION = 1
 MIDDLE = slice(-3, -1)
@@ -35,8 +36,8 @@ class Describing(nn.Module):
         super().__init__()
         self.backbone = fold_batch_norms(backbone.eval(), size)
         self.columns = _columns(backbone, size) if backbone.multiscale else []
-        self.channels_last = getattr(backbone.net, "output_fmt", None) == "NHWC"
-        for stage in [] if self.columns else _middle_stages(backbone.net):
+        self.channels_last = any(getattr(part, "output_fmt", None) == "NHWC" for part in backbone.modules())
+        for stage in [] if self.columns else stages_of(backbone.net)[MIDDLE]:
             stage.register_forward_hook(self._note)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,11 +95,3 @@ def _columns(backbone: Backbone, size: int) -> list[slice]:
     starts = [backbone.shape[0] - 2 * sum(widths[at:]) for at in range(len(widths))]
     spans = [slice(start, start + width) for start, width in zip(starts, widths, strict=True)]
     return spans[MIDDLE] or spans
-
-
-def _middle_stages(net: nn.Module) -> list[nn.Module]:
-    layers = dict(net.named_modules())
-    stages = [stage for stage in cast(Any, getattr(net, "feature_info", [])) if stage["module"] in layers]
-    if len({stage["reduction"] for stage in stages}) == 1:  # A transformer lists each of its blocks.
-        stages = stages[:: -max(len(stages) // STAGES, 1)][::-1]
-    return [layers[stage["module"]] for stage in stages[MIDDLE]]

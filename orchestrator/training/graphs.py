@@ -103,10 +103,10 @@ class GraphedStep:
             if off or not (totals - expected).norm() <= LOSS_TOLERANCE * expected.norm():
                 raise _Rejected(f"it differs from the eager step in {', '.join(off) or 'the loss'}")
             self._passed(size, graph)
-        except (
-            Exception
-        ) as error:  # Recording and compiling fail in many ways, and the eager step has worked.
-            log.info("A faster step is not used for batches of %d: %s", size, error)
+        # Recording and compiling fail in many ways, and the eager step has worked.
+        except Exception as error:
+            # As text: a log record that held the error would hold the step's activations too.
+            log.info("A faster step is not used for batches of %d: %s", size, str(error))
             if compiled:
                 _planned_seconds[self._compiled_for(size)] = -math.inf  # Later trials need not try.
         after.restore()

@@ -1,6 +1,7 @@
 """The one training loop. It yields; the caller logs, saves and stops."""
 
 import copy
+import gc
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import update_bn
 
 from orchestrator.hashing import seed_of
 from orchestrator.metrics import SELECTING, Predictions, scores
@@ -33,8 +33,6 @@ WORTH_FOLDING = 32 * 224**2
 CPU_SCORING_PIXELS = 8 * 224**2
 # Without gradients a GPU has room for this many micro-batches at once, and needs them to be kept busy.
 GPU_SCORING_FACTOR = 8
-# The average's batch-norm statistics come from a tenth of the training images, within these bounds.
-FEWEST_STATISTICS_IMAGES, MOST_STATISTICS_IMAGES = 64, 512
 
 
 class Diverged(Exception):
@@ -84,9 +82,9 @@ class Trainer:
             seed = seed_of(self.job.seed, len(self.history))
             # `torch.manual_seed` would format a traceback for each absent device: slower than a small epoch.
             generator_of(self.device).manual_seed(seed + self.ranks.rank)
-            started, random = self.ranks.now(), np.random.default_rng(seed)
-            trained = yield from self._train(random)
-            yield self._validate(trained, random, started)
+            started = self.ranks.now()
+            trained = yield from self._train(np.random.default_rng(seed))
+            yield self._validate(trained, started)
 
     def _train(self, random: np.random.Generator) -> Generator[int, None, dict[str, float]]:
         self.network.train()
@@ -127,14 +125,11 @@ class Trainer:
             *(upload(each, self.device) for each in amounts),
         ]
 
-    def _validate(self, trained: dict[str, float], random: np.random.Generator, started: float) -> Epoch:
+    def _validate(self, trained: dict[str, float], started: float) -> Epoch:
         rows, number = self.job.validation, len(self.history) + 1
         judged = self.average.network if self.average else self.network
         may_be_kept = len(rows) > 0 or number == self.recipe.epochs
         with precision.mixed(self.device, self.step.half):
-            if self.average and may_be_kept:
-                shuffled = random.permutation(self.job.train)
-                _retried(partial(self._update_statistics, judged, shuffled), self._make_room_to_score)
             self.ranks.align_statistics(judged)
             logits = self.logits(judged, rows)
         largest = max((weight.abs().max().item() for weight in self.head.parameters()), default=0)
@@ -149,12 +144,6 @@ class Trainer:
             self.best_weights = {name: value.clone() for name, value in judged.state_dict().items()}
             self.best_logits = logits
         return epoch
-
-    def _update_statistics(self, network: nn.Module, shuffled: np.ndarray) -> None:
-        """Gives the averaged network batch-norm statistics of its own, from plain training images."""
-        count = min(max(len(shuffled) // 10, FEWEST_STATISTICS_IMAGES), MOST_STATISTICS_IMAGES)
-        most = self.scoring_batch if self.device.type == "cuda" else min(self.scoring_batch, 64)
-        update_bn(map(self.inputs.batch, chunks(shuffled[:count], most)), network)
 
     @torch.no_grad()
     def logits(self, network: nn.Module, rows: np.ndarray) -> Tensor:
@@ -263,4 +252,5 @@ def _retried[T](work: Callable[[], T], make_room: Callable[[], bool]) -> T:
         except torch.OutOfMemoryError:
             if not make_room():
                 raise
-        torch.cuda.empty_cache()  # Only here has the error let go of the activations.
+        gc.collect()  # Only here has the error let go of the activations.
+        torch.cuda.empty_cache()

@@ -14,10 +14,9 @@ from orchestrator.errors import UnusableSetting
 from orchestrator.study.code import Code
 from orchestrator.study.recipe import STRUCTURAL, Recipe, ResolvedRecipe
 from orchestrator.training import own_network
+from orchestrator.training.network_stages import STAGES, freeze_early_stages
 from orchestrator.training.ridge import Standardize
 from orchestrator.training.separable import convert_inception
-
-STAGES = 4
 
 
 class Backbone(nn.Module):
@@ -80,19 +79,18 @@ class Backbone(nn.Module):
 
 
 class Classifier(nn.Module):
-    def __init__(self, backbone: Backbone, head: nn.Sequential, frozen: bool) -> None:
+    def __init__(self, backbone: Backbone, head: nn.Sequential, frozen: list[nn.Module]) -> None:
+        """`frozen` are the parts that stay in evaluation mode, and so keep their batch-norm statistics."""
         super().__init__()
         self.backbone, self.head, self.frozen = backbone, head, frozen
-        if frozen:
-            backbone.requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(images))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.frozen:
-            self.backbone.eval()
+        for part in self.frozen:
+            part.eval()
         return self
 
 
@@ -108,8 +106,8 @@ def build(
     last = None
     if code and weights and recipe.freeze:
         shared = recipe.model_dump(include={*STRUCTURAL, *(recipe.model_extra or ())})
-        backbone, *trained = _own_frozen(code, Recipe(**shared), classes, weights, 0)
-        dense_layers, last = copy.deepcopy(trained)
+        backbone, *layers = _own_frozen(code, Recipe(**shared), classes, weights, 0)
+        dense_layers, last = copy.deepcopy(layers)
     elif code:
         backbone, dense_layers, last = _own(code, recipe, classes, weights, seed)
     elif weights:
@@ -129,7 +127,11 @@ def build(
         # A random classifier's first gradients would scramble the pretrained features.
         for parameter in head[-1].parameters():
             nn.init.zeros_(parameter)
-    network = Classifier(backbone, head, recipe.freeze)
+    frozen: list[nn.Module] = [backbone.requires_grad_(False)] if recipe.freeze else []
+    if (trained := recipe.in_effect().get("trained_stages", "all")) != "all":
+        pretrained = safetensors.torch.load_file(weights).keys() if code and weights else None
+        frozen = freeze_early_stages(backbone.net, trained, pretrained)
+    network = Classifier(backbone, head, frozen)
     return network.to(memory_format=torch.channels_last) if backbone.channels_last else network
 
 

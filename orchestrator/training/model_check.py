@@ -13,12 +13,14 @@ from orchestrator.study.recipe import EVERYDAY_NAMES, Recipe, ResolvedRecipe
 from orchestrator.training import own_network
 from orchestrator.training.model import Classifier, build, count_parameters, unloaded
 from orchestrator.training.model_info import ModelInfo
+from orchestrator.training.network_stages import STAGES, stages_of
 
 
 def check_model(recipe: Recipe, code: Code | None = None) -> ModelInfo:
     config = _own_config(recipe, code) if code else _config(recipe.model)
     size = recipe.image_size or config.input_size[-1]
     resolved = Defaults().resolve(recipe, batch_norm=True, image_size=size, micro_batch=2)
+    resolved = resolved.replace(trained_stages="all")  # What is found must hold for every value.
     with torch.random.fork_rng(devices=[]):
         model = _built(resolved, config.input_size[-1], code)
         if recipe.weights and recipe.init == "transfer":
@@ -35,6 +37,7 @@ def check_model(recipe: Recipe, code: Code | None = None) -> ModelInfo:
         hub_id=config.hf_hub_id,
         url=config.url or None,
         has_head=isinstance(model.head[-1], torch.nn.Linear),
+        has_stages=len(stages_of(model.backbone.net)) >= STAGES,
     )
 
 

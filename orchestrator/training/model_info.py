@@ -17,3 +17,4 @@ class ModelInfo:
     url: str | None
     has_head: bool = True
     """Whether it ends in a linear layer. A user's network may not."""
+    has_stages: bool = True

@@ -25,8 +25,8 @@ from orchestrator.study.space import Point
 from orchestrator.terminal import say
 from orchestrator.training.model_info import ModelInfo
 
-INFO_VERSION = 3
-WITHOUT_HEAD = {"dropout": 0.0, "head_lr_scale": 1.0, "l1": 0.0, "l2": 0.0}
+INFO_VERSION = 4
+WITHOUT_HEAD: dict[str, Any] = {"dropout": 0.0, "head_lr_scale": 1.0, "l1": 0.0, "l2": 0.0}
 _say_once = cache(say)
 
 
@@ -41,8 +41,8 @@ class ModelSpec:
     """The user's functions by setting, as they were when the study was checked."""
     weights: str | None = None
     """The file of the starting weights, unless they are timm's."""
-    idle: dict[str, float] = field(default_factory=dict)
-    """The settings that the user's functions leave nothing to act on, each with the value that does nothing."""
+    idle: dict[str, Any] = field(default_factory=dict)
+    """The settings that this network or loss leaves nothing to act on, each with the value that does nothing."""
 
     @property
     def feature_set(self) -> tuple[object, ...]:
@@ -99,11 +99,10 @@ def _check_search(arm: Arm, spec: ModelSpec, classes: int) -> None:
         raise UnusableSetting("sampling", problem)
     for name, off in spec.idle.items():
         if name in arm.search or getattr(arm.recipe, name) not in (off, getattr(arm.defaults.recipe, name)):
-            why = (
-                f"{spec.recipe.model} does not end in a Linear layer"
-                if name in WITHOUT_HEAD
-                else f"{spec.recipe.loss} has no argument of that name"
-            )
+            why = {
+                "label_smoothing": f"{spec.recipe.loss} has no argument of that name",
+                "trained_stages": f"timm lists no stages in {spec.recipe.model}",
+            }.get(name, f"{spec.recipe.model} does not end in a Linear layer")
             raise UnusableSetting(name, f"{name} cannot apply, since {why}. Remove it.")
 
 
@@ -153,11 +152,20 @@ def model_spec(recipe: Recipe, classes: int = 2) -> ModelSpec:
         )
         raise UnusableSetting("model", problem)
     return ModelSpec(
-        recipe.model_copy(update={"image_size": info.image_size}), info, key, code, recipe.weights, idle
+        recipe.model_copy(update={"image_size": info.image_size}),
+        info,
+        key,
+        code,
+        recipe.weights,
+        idle | _idle(info),
     )
 
 
-def _own_spec(recipe: Recipe, classes: int, code: dict[str, Code], idle: dict[str, float]) -> ModelSpec:
+def _idle(info: ModelInfo) -> dict[str, Any]:
+    return ({} if info.has_head else WITHOUT_HEAD) | ({} if info.has_stages else {"trained_stages": "all"})
+
+
+def _own_spec(recipe: Recipe, classes: int, code: dict[str, Code], idle: dict[str, Any]) -> ModelSpec:
     from orchestrator.training.own_network import pretrained_file
 
     if recipe.weights:
@@ -168,7 +176,7 @@ def _own_spec(recipe: Recipe, classes: int, code: dict[str, Code], idle: dict[st
         info = model_info(recipe.replace(drop_path=0), code=code["model"])
         recipe = recipe.model_copy(update={"image_size": info.image_size})
         file = pretrained_file(code["model"], recipe, classes) if recipe.init == "transfer" else None
-    idle = idle | ({} if info.has_head else WITHOUT_HEAD)
+    idle = idle | _idle(info)
     if not file:
         return ModelSpec(recipe, info, "", code, None, idle)
     # Stored features are found by this key, and depend on the code too.

@@ -112,12 +112,23 @@ def _plateaus(losses: list[float]) -> int:
 
 
 class Average:
-    """A copy of the network that holds a running average of its weights."""
+    """A copy of the network that holds a running average of its weights, and of each batch's batch-norm statistics.
+
+    Torch's own running statistics lag the weights, and after a few dozen steps are still partly ImageNet's.
+    """
 
     def __init__(self, trained: nn.Module) -> None:
-        self.network = copy.deepcopy(trained).requires_grad_(False)
-        self.sources = tuple(weight.detach() for weight in trained.parameters())
-        self.targets = tuple(self.network.parameters())
+        for layer in trained.modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.momentum = 1.0
+        self.network = copy.deepcopy(trained)
+        self.sources, self.targets = _changing(trained), _changing(self.network)
+        self.network.requires_grad_(False)
 
     def update(self, step: int) -> None:
         torch._foreach_lerp_(self.targets, self.sources, RECENCY / (step + RECENCY))
+
+
+def _changing(network: nn.Module) -> tuple[Tensor, ...]:
+    weights = [weight.detach() for weight in network.parameters() if weight.requires_grad]
+    return *weights, *(buffer for buffer in network.buffers() if buffer.is_floating_point())

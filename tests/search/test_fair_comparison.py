@@ -1,4 +1,4 @@
-"""The rules of a fair comparison, as docs/study-file.md numbers them."""
+"""The rules of a fair comparison in docs/study-file.md."""
 
 import shutil
 from dataclasses import replace
@@ -20,7 +20,7 @@ from tests.toys import finish, numbers, sweep_here, toy_job, toy_study
 DROPOUT = {"dropout": {"low": 0.0, "high": 0.9}}
 
 
-def test_1_only_repeats_are_given_the_test_images(toy_images, tmp_path):
+def test_only_repeats_are_given_the_test_images(toy_images, tmp_path):
     results, jobs = sweep_here(
         toy_study(toy_images, search=DROPOUT, trials=3, repeats=2), tmp_path, by_dropout
     )
@@ -29,7 +29,7 @@ def test_1_only_repeats_are_given_the_test_images(toy_images, tmp_path):
     assert results.trials.test_accuracy.notna().tolist() == [False] * 3 + [True] * 2
 
 
-def test_1_test_images_are_read_once_at_the_end_and_sway_nothing(tmp_path, monkeypatch):
+def test_test_images_are_read_once_at_the_end_and_sway_nothing(tmp_path, monkeypatch):
     read, fetch = [], Images.fetch
     monkeypatch.setattr(
         Images, "fetch", lambda self, rows, *rest: read.extend(rows) or fetch(self, rows, *rest)
@@ -42,7 +42,7 @@ def test_1_test_images_are_read_once_at_the_end_and_sway_nothing(tmp_path, monke
     assert numbers(finish(replace(job, labels=relabelled))[0]) == numbers(epochs)
 
 
-def test_1_and_2_the_winner_leads_the_first_cohort_on_validation(toy_images, tmp_path):
+def test_and_2_the_winner_leads_the_first_cohort_on_validation(toy_images, tmp_path):
     worker = scripted(
         lambda job, epoch: job.recipe.dropout + 0.3 * (job.recipe.split == "80/20"),
         test=lambda job: 1 - job.recipe.dropout,
@@ -57,13 +57,13 @@ def test_1_and_2_the_winner_leads_the_first_cohort_on_validation(toy_images, tmp
     assert len(list((tmp_path / "models").iterdir())) == 4
 
 
-def test_2_ties_go_to_the_lower_loss(toy_images, tmp_path):
+def test_ties_go_to_the_lower_loss(toy_images, tmp_path):
     worker = scripted(lambda job, epoch: 1.0, loss=lambda job: 1 - job.recipe.dropout)
     study = toy_study(toy_images, compare={"dropout": [0.1, 0.6, 0.3]})
     assert sweep_here(study, tmp_path, worker)[0].winner == "dropout=0.6"
 
 
-def test_2_a_cohort_has_one_test_set_and_test_sets_nest(toy_images, tmp_path):
+def test_a_cohort_has_one_test_set_and_test_sets_nest(toy_images, tmp_path):
     study = toy_study(
         toy_images, compare={"dropout": [0.1, 0.6], "split": ["80/20", "70/30", "60/40"]}, repeats=2
     )
@@ -73,7 +73,7 @@ def test_2_a_cohort_has_one_test_set_and_test_sets_nest(toy_images, tmp_path):
 
 
 @pytest.mark.parametrize(("split", "draws"), [("80/20", 4), ("70/10/20", 1)])
-def test_3_seeds_and_validation_draws_are_shared(toy_images, tmp_path, split, draws):
+def test_seeds_and_validation_draws_are_shared(toy_images, tmp_path, split, draws):
     study = toy_study(
         toy_images, {"split": split}, compare={"l1": [0, 1]}, search=DROPOUT, trials=2, repeats=3
     )
@@ -87,7 +87,7 @@ def test_3_seeds_and_validation_draws_are_shared(toy_images, tmp_path, split, dr
     assert len({tuple(job.validation) for _, job in jobs}) == draws
 
 
-def test_4_splits_are_stratified_and_groups_stay_whole(toy_images, tmp_path):
+def test_splits_are_stratified_and_groups_stay_whole(toy_images, tmp_path):
     data = shutil.copytree(toy_images, tmp_path / "data")
     Image.open(data / "rust/leaf0_0.png").rotate(90).save(data / "rust/turned.png")
     shutil.copy(data / "rust/leaf9_19.png", data / "healthy/twice.png")
@@ -104,7 +104,7 @@ def test_4_splits_are_stratified_and_groups_stay_whole(toy_images, tmp_path):
 
 
 @pytest.mark.parametrize("pruner", ["halving", "median", "hyperband"])
-def test_5_pruning_waits_a_fifth_spares_repeats_and_stays_within_the_arm(toy_images, tmp_path, pruner):
+def test_pruning_waits_a_fifth_spares_repeats_and_stays_within_the_arm(toy_images, tmp_path, pruner):
     # One arm is far worse throughout, and repeats score lowest of all.
     worker = scripted(lambda job, epoch: (job.recipe.dropout / 10 + job.recipe.l1) * (job.test is None))
     keys = {
@@ -123,7 +123,7 @@ def test_5_pruning_waits_a_fifth_spares_repeats_and_stays_within_the_arm(toy_ima
     assert strong == weak
 
 
-def test_5_a_pruned_score_is_not_chosen(toy_images, tmp_path):
+def test_a_pruned_score_is_not_chosen(toy_images, tmp_path):
     # The third trial beats the first, but is pruned against the second, which fails in the end.
     levels, order = (0.5, 0.9, 0.8), {}
 
@@ -140,13 +140,13 @@ def test_5_a_pruned_score_is_not_chosen(toy_images, tmp_path):
 @pytest.mark.parametrize(
     "search", [{"split": ["80/20"]}, {"validation": {"low": 0.1, "high": 0.3}}, {"grouping": ["none"]}]
 )
-def test_6_cohort_settings_cannot_be_searched(toy_images, tmp_path, search):
+def test_cohort_settings_cannot_be_searched(toy_images, tmp_path, search):
     for keys in ({"search": search}, {"overrides": [{"when": {}, "search": search}]}):
         with pytest.raises(UserError, match="cannot be searched"):
             sweep_here(toy_study(toy_images, **keys), tmp_path)
 
 
-def test_7_failures_are_counted_and_rank_last(toy_images, tmp_path):
+def test_failures_are_counted_and_rank_last(toy_images, tmp_path):
     fates = iter([None, 0.9, 0.9])
 
     def validation(job, epoch):
@@ -163,7 +163,7 @@ def test_7_failures_are_counted_and_rank_last(toy_images, tmp_path):
     assert (results.trials.status == "failed").sum() == 4
 
 
-def test_7_a_trial_that_diverges_late_never_wins(toy_images, tmp_path):
+def test_a_trial_that_diverges_late_never_wins(toy_images, tmp_path):
     worker = scripted(
         lambda job, epoch: None if (job.recipe.dropout, epoch) == (0.9, 2) else job.recipe.dropout
     )
@@ -172,7 +172,7 @@ def test_7_a_trial_that_diverges_late_never_wins(toy_images, tmp_path):
     assert summary[["dropout", "search_failed"]].values.tolist() == [[0.4, 1]]
 
 
-def test_8_the_same_study_gives_the_same_numbers(toy_images, tmp_path):
+def test_the_same_study_gives_the_same_numbers(toy_images, tmp_path):
     study = toy_study(toy_images, search=DROPOUT, trials=6)
     first, second, other = (
         sweep_here(study | {"seed": seed}, tmp_path / name)[0].trials.drop(columns="seconds")
@@ -182,14 +182,14 @@ def test_8_the_same_study_gives_the_same_numbers(toy_images, tmp_path):
     assert first.val_loss.iloc[-1] != other.val_loss.iloc[-1]
 
 
-def test_5_a_short_trial_is_not_judged_against_a_long_ones_later_epoch(toy_images, tmp_path):
+def test_a_short_trial_is_not_judged_against_a_long_ones_later_epoch(toy_images, tmp_path):
     search = {"epochs": [5, 50], "dropout": [0.1, 0.2, 0.3]}
     study = toy_study(toy_images, search=search, sampler="grid", repeats=0)
     results, _ = sweep_here(study, tmp_path, scripted(lambda job, epoch: epoch / 100))
     assert set(results.trials.status) == {"complete"}
 
 
-def test_2_arms_are_ranked_on_the_repeats_that_they_share(toy_images, tmp_path):
+def test_arms_are_ranked_on_the_repeats_that_they_share(toy_images, tmp_path):
     scores = {0.1: [0.93], 0.2: [0.95, 0.88, 0.89]}
 
     def run(repeats, dropouts):

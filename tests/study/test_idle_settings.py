@@ -96,3 +96,9 @@ def test_a_setting_is_searched_only_in_the_arms_where_it_acts():
     arms = arms_of(compare={"freeze": [True, False]}, search={"views": [3, 9]} | LR)
     assert [list(arm.search) for arm in arms] == [["views", "lr"], ["lr"]]
     assert len(arms_of(compare={"views": [3, 9]}, search={"freeze": [True, False]})) == 2
+
+
+@pytest.mark.parametrize("train", [{"init": "scratch"}, {"freeze": True}])
+def test_trained_stages_are_compared_only_where_some_would_be_frozen(train):
+    with pytest.raises(UserError, match="trained_stages needs init: transfer"):
+        arms_of(train=train, compare={"trained_stages": [1, "all"]})

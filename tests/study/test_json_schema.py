@@ -16,7 +16,7 @@ EDITOR = jsonschema.Draft202012Validator(json_schema())
 
 
 def test_the_shipped_schema_is_current():
-    """If not: orchestrate schema > searchspaces/study.schema.json"""
+    """If not: make docs"""
     EDITOR.check_schema(json_schema())
     shipped = Path(__file__).parents[2] / "searchspaces/study.schema.json"
     assert json.loads(shipped.read_text()) == json_schema()

@@ -63,7 +63,7 @@ def test_an_arm_without_a_result_exits_with_1_and_the_other_finishes(hopeless):
     assert "'optimizer=sgd' ended without a result. The first cause: diverged" in done.stdout
     best = pd.read_csv(out / "summary.csv").iloc[0]
     assert (best.arm, best.n) == ("optimizer=adamw", 2) and best.test_accuracy_mean > 0.7
-    (parent,) = [run for run in mlflow_runs(out)[2] if run.info.run_name == best.arm]
+    (parent,) = [run for run in mlflow_runs(out)[2] if run.info.run_name == "adamw"]
     assert parent.data.metrics["test_accuracy_mean"] == pytest.approx(best.test_accuracy_mean)
 
 

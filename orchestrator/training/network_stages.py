@@ -1,0 +1,43 @@
+"""A network's stages, as timm lists them, and the freezing of the early ones."""
+
+from collections.abc import Container
+
+from torch import nn
+
+STAGES = 4
+"""A convolutional network has this many or more, one for each size of map. A transformer's are its quarters."""
+
+
+def stages_of(net: nn.Module) -> list[nn.Module]:
+    """The last layer of each stage, in the first timm model that `net` is or holds."""
+    for model in net.modules():
+        if listed := getattr(model, "feature_info", None):
+            layers = dict(model.named_modules())
+            stages = [stage for stage in listed if stage["module"] in layers]
+            if len({stage["reduction"] for stage in stages}) == 1:  # A transformer lists each of its blocks.
+                stages = stages[:: -max(len(stages) // STAGES, 1)][::-1]
+            return [layers[stage["module"]] for stage in stages]
+    return []
+
+
+def freeze_early_stages(net: nn.Module, trained: int, pretrained: Container[str] | None) -> list[nn.Module]:
+    """Freezes the pretrained layers that come before the last `trained` stages, and returns those with statistics.
+
+    `pretrained` names tensors, unless all are. A normalisation layer goes with the layer before it. Early stages
+    work on the largest maps, so they cost a CPU the most time, and their edges and textures suit leaves as they are.
+    """
+    if len(stages := stages_of(net)) < STAGES:
+        return []
+    *_, last = stages[-trained - 1].modules()
+    frozen, is_new = [], False
+    for path, layer in net.named_modules():
+        own = dict(layer.named_parameters(path, recurse=False))
+        if pretrained is not None and any(weight.ndim > 1 for weight in own.values()):
+            is_new = not any(name in pretrained for name in own)
+        if not is_new or any(name in (pretrained or ()) for name in own):
+            for weight in own.values():
+                weight.requires_grad_(False)
+            frozen += [layer] * isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        if layer is last:
+            break
+    return frozen
