@@ -50,7 +50,7 @@ test-cluster: $(RAY_JOBS)/installed
 # `make gpu` and the tests of study/ and data/, on a CPU, with a GPU image's Python and libraries.
 test-gpu-image: $(GPU_ENV)/installed gpu-wheels
 	$(MAKE) gpu PYTHON=$(GPU_ENV)/bin/python GPU_CHECK=true GPU_BENCHMARK=--help \
-		GPU_TESTS="tests/training tests/study tests/data --ignore tests/study/test_plan.py"
+		GPU_TESTS="tests/training tests/study tests/data"
 
 # Runs from the checkout and installs nothing into $(PYTHON). Without an index, run `make gpu-wheels` elsewhere first.
 GPU_CHECK = $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'

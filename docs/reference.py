@@ -12,6 +12,7 @@ from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import AUGMENTATIONS, Augmentation, Recipe, shown
 from orchestrator.study.schema import Resources, Study
 from orchestrator.study.source import DataSpec
+from orchestrator.terminal import listed
 
 
 def table(heading: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -30,8 +31,8 @@ def keys(model: type[BaseModel], defaults: Mapping[str, Any] | None = None) -> s
     for name, field in model.model_fields.items():
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-        values = f" One of {', '.join(map(code, choices))}." if choices else ""
-        rows.append([code(name), code((defaults or {}).get(name, default)), f"{field.description}{values}"])
+        values = f"{listed(map(code, choices), 'or')}. " if choices else ""
+        rows.append([code(name), code((defaults or {}).get(name, default)), f"{values}{field.description}"])
     return table(["Name", "Default", "Meaning"], rows)
 
 

@@ -255,6 +255,13 @@ def scores(truth: np.ndarray, said: Predictions, names: Iterable[str] | None = N
         }
 
 
+def standard_error(metric: str, truth: np.ndarray, said: Predictions) -> float:
+    """Of a metric that a study can choose by, if the images were unrelated."""
+    by_image = METRICS[metric].by_image
+    assert by_image
+    return float(np.nan_to_num(np.std(by_image(truth, said)) / np.sqrt(len(truth))))
+
+
 def selection_key(metric: str, found: Mapping[str, float]) -> SelectionKey:
     """What epochs, trials and arms are ordered by: higher is better, and ties go to the lower loss."""
     score = -found[metric] if METRICS[metric].lower_is_better else found[metric]

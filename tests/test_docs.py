@@ -1,33 +1,20 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 from orchestrator.study.arms import expand
 from orchestrator.study.reader import open_study, read_study
-from orchestrator.study.recipe import Augmentation, Recipe
-from orchestrator.study.schema import Study
 
 ROOT = Path(__file__).parents[1]
 
 
-def documented(page, heading):
-    """The names in the first column of the first table under a heading."""
-    section = (ROOT / "docs" / page).read_text().split(f"## {heading}\n")[1]
-    table = re.search(r"(^\|.*\n)+", section, re.MULTILINE)[0]
-    return {name for row in table.splitlines() for name in re.findall(r"`(\w+)`", row.split("|")[1])}
-
-
-@pytest.mark.parametrize(
-    ("page", "heading", "model"),
-    [
-        ("study-file.md", "Keys", Study),
-        ("study-file.md", "Settings", Recipe),
-        ("training.md", "Augmentation", Augmentation),
-    ],
-)
-def test_every_key_is_documented(page, heading, model):
-    assert documented(page, heading) == set(model.model_fields)
+def test_the_reference_is_current_and_describes_everything():
+    """If not: make docs"""
+    text = runpy.run_path(str(ROOT / "docs/reference.py"))["reference"]()
+    assert text == (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert not re.search(r"None \|$|\|  \|$", text, re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/study-file.md"])
@@ -40,6 +27,10 @@ def test_the_example_study_has_its_four_arms(page, tmp_path):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
+        for file, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            if heading:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert heading.replace("-", " ") in [each.replace("-", " ") for each in headings], page.name

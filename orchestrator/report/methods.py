@@ -205,11 +205,17 @@ def _testing(evidence: Evidence) -> Iterator[str]:
     if not (repeats := [trial for arm in evidence.arms for trial in arm.complete]):
         yield "No repeat was completed, so the test images were not scored."
         return
+    kept = _either(
+        "the last epoch whose validation score was within two standard errors of the best"
+        if any(epoch.margin for epoch in trial.epochs)
+        else "its best validation epoch"
+        for trial in repeats
+    )
     yield (
         f"Each arm's recipe was trained with fresh seeds, the same in every arm (complete repeats per arm: "
         f"{_either(len(arm.complete) for arm in evidence.arms if arm.complete)}). Each repeat scored the test images "
-        "once, with the weights of its best validation epoch, and with probabilities calibrated on the validation "
-        "images by temperature scaling (Guo et al., 2017)."
+        f"once, with the weights of {kept}, and with probabilities calibrated on the validation images by "
+        "temperature scaling (Guo et al., 2017)."
     )
     if any(len(arms) > 1 for arms in evidence.cohorts.values()):
         shared = any(len(arm.scored) < len(arm.complete) for arm in evidence.arms)

@@ -21,8 +21,8 @@ bounded score, g comes from Jeffreys's interval on N / D × (z / t)² images, wh
 D = (V N² + N / 2G√r) / (N p (1 − p) + ½), and at least 1 / √r for accuracy. Loss takes the margin of a difference, on
 the square-root scale.
 
-The m differences of one table are judged at alpha = 0.05 / m. Those that clear zero leave, and the rest are judged again
-with the smaller m (Holm's method). Each interval is shown at the level where it was last judged.
+The m differences of one table are judged at alpha = 0.05 / m. Those that clear zero leave, and the rest are judged
+again with the smaller m (Holm's method). Each interval is shown at the level where it was last judged.
 """
 
 import math

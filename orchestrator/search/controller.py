@@ -20,7 +20,15 @@ from orchestrator.search.jobs import PreparedInputs
 from orchestrator.search.optuna_search import first_judged_epoch
 from orchestrator.search.queue import ArmState, TrialQueue
 from orchestrator.training.familiarity import fit_familiarity
-from orchestrator.training.job import ANY_SCORE, CHECKPOINT_SECONDS, WORKER_DIED, Job, Outcome, Update
+from orchestrator.training.job import (
+    ANY_SCORE,
+    CHECKPOINT_SECONDS,
+    WORKER_DIED,
+    Job,
+    Outcome,
+    Update,
+    best_epoch,
+)
 
 log = logging.getLogger(__name__)
 MOST_DEATHS = 5
@@ -226,8 +234,7 @@ class TrialController:
         return read_card(model_folder(self.ledger.folder, arm.models[-1])).temperature
 
     def _mark_best(self, trial: Trial) -> None:
-        best = max(trial.epochs, key=lambda epoch: epoch.selection_key(self.study.metric), default=None)
-        trial.best_epoch = best.epoch if best else None
+        trial.best_epoch = best_epoch(trial.epochs, self.study.metric).epoch if trial.epochs else None
 
     def _announce(self, trial: Trial, update: Update) -> None:
         for listener in self.listeners:

@@ -1,6 +1,7 @@
 """What a worker is given, and what it sends back. Importing this needs no torch."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -68,10 +69,25 @@ class Epoch:
     lr: float
     seconds: float
     ended: float
+    margin: float = 0
+    """How far the study's metric may fall short of an earlier epoch's, and still be put down to chance."""
 
     def selection_key(self, metric: str) -> SelectionKey:
         """Higher is better. Without validation images, that is the later epoch."""
         return selection_key(metric, self.validation) if self.validation else (self.epoch, 0)
+
+
+def best_epoch(epochs: Sequence[Epoch], metric: str) -> Epoch:
+    """The epoch whose weights are kept: the last that is the best so far, or within its margin of that.
+
+    On a small validation set, the highest score is mostly the luckiest, and the end of a cosine tests better.
+    """
+    kept, top = epochs[0], epochs[0].selection_key(metric)
+    for epoch in epochs[1:]:
+        key = epoch.selection_key(metric)
+        if key > top or key[0] + epoch.margin > top[0]:
+            kept, top = epoch, max(top, key)
+    return kept
 
 
 @dataclass(frozen=True)

@@ -14,19 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.hashing import seed_of
-from orchestrator.metrics import SELECTING, Predictions, scores
+from orchestrator.metrics import SELECTING, Predictions, scores, standard_error
 from orchestrator.training import checkpoint, precision, regularisers
 from orchestrator.training.augment import draw
 from orchestrator.training.distributed import SINGLE_RANK, DistributedContext, accumulating
 from orchestrator.training.folding import fold_batch_norms
 from orchestrator.training.graphs import GraphedStep
 from orchestrator.training.inputs import Inputs, chunks, evict_pixels, upload
-from orchestrator.training.job import Epoch, Job
+from orchestrator.training.job import Epoch, Job, best_epoch
 from orchestrator.training.optimizers import Average, Schedule, parameter_groups
 from orchestrator.training.step import Step, generator_of
 
 # Far above anything that a learning network reaches. Normalisation can keep a wrecked one finite.
 DIVERGED = 1e3
+# In standard errors. In replays of real curves, two gave nearly all that always taking the last epoch gains.
+MARGIN = 2
 # Folding the batch norms costs about as much as it saves on this many pixels.
 WORTH_FOLDING = 32 * 224**2
 # A CPU scores batches of about this many pixels: more would leave its cache, and fewer would add calls.
@@ -66,7 +68,7 @@ class Trainer:
 
     @property
     def best(self) -> Epoch:
-        return max(self.history, key=lambda epoch: epoch.selection_key(self.job.metric))
+        return best_epoch(self.history, self.job.metric)
 
     @property
     def finished(self) -> bool:
@@ -136,9 +138,15 @@ class Trainer:
         if not (trained["train_loss"] < DIVERGED and largest < DIVERGED and logits.isfinite().all()):
             raise Diverged(f"diverged in epoch {number} at lr {self.recipe.lr:g}; try a lower lr")
         now = self.ranks.now()
-        said = Predictions.from_logits(rows, self.job.labels[rows], logits.numpy())
-        found = scores(self.job.labels[rows], said, SELECTING) if len(rows) else {}
-        epoch = Epoch(epoch=number, validation=found, seconds=now - started, ended=now, **trained)
+        truth = self.job.labels[rows]
+        said = Predictions.from_logits(rows, truth, logits.numpy())
+        found = scores(truth, said, SELECTING) if len(rows) else {}
+        # Other schedules do not settle, so their later epochs are no likelier to be good.
+        settles = len(rows) and self.recipe.schedule == "cosine" and "patience" not in self.recipe.in_effect()
+        margin = MARGIN * standard_error(self.job.metric, truth, said) if settles else 0
+        epoch = Epoch(
+            epoch=number, validation=found, seconds=now - started, ended=now, margin=margin, **trained
+        )
         self.history.append(epoch)
         if may_be_kept and self.best is epoch:
             self.best_weights = {name: value.clone() for name, value in judged.state_dict().items()}

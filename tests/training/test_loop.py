@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from orchestrator.training.inputs import Images, chunks
-from orchestrator.training.job import ANY_SCORE, Epoch, is_machine_fault
+from orchestrator.training.job import ANY_SCORE, Epoch, best_epoch, is_machine_fault
 from orchestrator.training.loop import Trainer
 from orchestrator.training.model import Classifier, build
 from orchestrator.training.optimizers import _plateaus
@@ -101,6 +101,34 @@ def test_penalties_shrink_the_head(tmp_path, penalty):
 def test_balanced_classes_weigh_the_same(tmp_path):
     job = replace(toy_job(tmp_path, {"class_weights": "balanced"}), train=np.array([0, 3, 6, 9, 1, 2]))
     assert class_weights(job).tolist() == [0.5, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "margin", "kept"),
+    [
+        ([0.8, 0.9, 0.88, 0.87], 0.05, 4),
+        ([0.8, 0.9, 0.88, 0.87], 0, 2),
+        ([0.9, 0.86, 0.82, 0.78], 0.05, 2),  # A slow fall is measured from the top.
+        ([0.9, 0.5, 0.88], 0.05, 3),
+        ([0.9, 0.9], 0, 1),
+    ],
+)
+def test_an_earlier_epoch_is_kept_only_if_it_is_better_beyond_chance(accuracies, margin, kept):
+    same = dict.fromkeys(("train_loss", "train_accuracy", "lr", "seconds", "ended"), 0) | {"margin": margin}
+    epochs = [
+        Epoch(epoch=number, validation={"accuracy": accuracy, "loss": 1}, **same)
+        for number, accuracy in enumerate(accuracies, 1)
+    ]
+    assert best_epoch(epochs, "accuracy").epoch == kept
+
+
+@pytest.mark.parametrize(
+    ("settings", "errors"), [({}, 2), ({"schedule": "constant"}, 0), ({"patience": 1}, 0)]
+)
+def test_only_a_cosine_that_runs_to_its_end_gets_a_margin(tmp_path, settings, errors):
+    first = finish(toy_job(tmp_path, settings | {"lr": 1e-9}))[0][0]
+    right = first.validation["accuracy"]
+    assert 0 < right < 1 and first.margin == pytest.approx(errors * np.sqrt(right * (1 - right) / 9))
 
 
 def test_the_saved_weights_and_the_test_scores_are_those_of_the_best_epoch(tmp_path, monkeypatch):
