@@ -3,12 +3,9 @@
 import json
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
-
-if TYPE_CHECKING:
-    from orchestrator.study.source import DataSpec
 
 Source = Annotated[str, Argument(help="A folder, a .zip, a labels .csv, demo or plantvillage.")]
 DataKeys = Annotated[
@@ -31,6 +28,7 @@ def audit(
 ) -> None:
     """Say what is in a data set and what is wrong with it, and draw a contact sheet of its groups."""
     from orchestrator.data import audit as auditing
+    from orchestrator.study.reader import data_spec
     from orchestrator.terminal import printable
 
     spec = data_spec(source, sets)
@@ -57,14 +55,8 @@ def init(
 ) -> None:
     """Write a short study file that suits this data and this machine."""
     from orchestrator.driver.first_study import write_first_study
+    from orchestrator.study.reader import data_spec
     from orchestrator.terminal import say
 
     write_first_study(data_spec(source, sets), out)
     say(f"Wrote {out}. Read it, then run:\n  orchestrate sweep {shlex.quote(str(out))}")
-
-
-def data_spec(source: str, sets: list[str] | None) -> DataSpec:
-    from orchestrator.study.reader import open_study, read_study
-
-    keys = [key if key.startswith("data.") else f"data.{key}" for key in sets or ()]
-    return read_study(open_study({}, source, keys)).data

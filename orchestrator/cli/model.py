@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from orchestrator.cli.data import DataKeys, Source, data_spec
+from orchestrator.cli.data import DataKeys, Source
 from orchestrator.errors import UserError
 
 if TYPE_CHECKING:
@@ -85,6 +85,8 @@ def evaluate(
     trust_code: Trust = False,
 ) -> None:
     """Score a model on another labelled set."""
+    from orchestrator.study.reader import data_spec
+
     spec, model = data_spec(source, sets), _load(folder, arm, trust_code)
     from orchestrator.inference import evaluation
     from orchestrator.inference.evaluation_text import describe

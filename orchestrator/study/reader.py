@@ -228,3 +228,9 @@ def _problem(error: Mapping[str, Any], setting: str, inner: Place) -> str:
         valid = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         advice = did_you_mean(error["input"], valid)
     return f"{name} cannot be {str(error['input'])[:80]!r}: {advice}"
+
+
+def data_spec(source: str, assignments: Sequence[str] | None) -> DataSpec:
+    """A source with its keys as typed, such as `label_column=disease` or `data.label_column=disease`."""
+    keys = [key if key.startswith("data.") else f"data.{key}" for key in assignments or ()]
+    return read_study(open_study({}, source, keys)).data
