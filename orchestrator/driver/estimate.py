@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.driver.plan import Plan
 from orchestrator.ledger.stages import STAGES
+from orchestrator.runtime.capacity import THREAD_SCALING
 from orchestrator.search.forecast import USUAL_SHARE_RUN
 from orchestrator.study.arms import Arm
 from orchestrator.study.recipe import ResolvedRecipe
@@ -44,7 +45,9 @@ def print_estimate(plan: Plan) -> float:
     shared = [trial for each in seconds.values() for trial in each[False]]
     # Workers stand idle while the last trials run, and any arm may be the winner.
     total = (sum(shared) + sum(once.values()) + (slots - 1) * fmean(shared) / 2) / slots
-    total = max(total, max(shared)) + fmean(max(each[True], default=0) for each in seconds.values())
+    cpus = plan.capacity.resources.cpus
+    wider = ((plan.capacity.lone_threads or cpus) / cpus) ** THREAD_SCALING
+    total = max(total, max(shared)) + fmean(sum(each[True]) for each in seconds.values()) / wider
     total += START_AND_REPORT_SECONDS
     say(f"{duration(total):>10}  in all, on {plan.capacity}, once the images are prepared", style="bold")
     if total > LONG_SECONDS:

@@ -76,9 +76,8 @@ def _sweep(plan: Plan, ledger: Ledger, started: float) -> Results:
         with _sigterm_interrupts():  # Joining a cluster installs a handler of Ray's own.
             pixels = decode_pixels(external.images, needed)
             code = register(plan, data, external.records, arms, ledger)
-        inputs = PreparedInputs(
-            external.images, external.rows, data.splits, pixels, weights, code, plan.capacity.resident_bytes
-        )
+        room = plan.capacity.resident_bytes, plan.capacity.lone_threads
+        inputs = PreparedInputs(external.images, external.rows, data.splits, pixels, weights, code, *room)
         mirror, trained = Mirror(ledger.read()), False
         try:
             with ray, _sigterm_interrupts():

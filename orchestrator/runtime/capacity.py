@@ -21,8 +21,8 @@ PEAK_FACTOR = 1.6
 COMFORTABLE_BATCH = 32
 CORES_PER_GPU = 4
 MOST_TRIALS_PER_GPU = 1
-# Two threads train about 1.7 times as fast as one.
-THREAD_SCALING = 0.77
+# Two threads that sleep while they wait train about 1.4 times as fast as one.
+THREAD_SCALING = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Capacity:
     """Bytes for one rank's network and activations: on its GPU, if it has one."""
     resident_bytes: float = 0
     """Bytes of a GPU in which a rank may keep its images."""
+    lone_threads: int | None = None
+    """For a trial that runs when all others have ended, if it may take their cores."""
 
     @property
     def processes(self) -> int:
@@ -82,7 +84,9 @@ def fit(study: Study, written: Document, arms: Arms, machines: list[Machine], on
     ]
     options = [option for option in options if option.slots]
     roomy = [option for option in options if option.memory + WORKER_BYTES >= need] or options[:1]
-    return min(roomy, key=lambda option: _duration(stages, option))
+    best = min(roomy, key=lambda option: _duration(stages, option))
+    may_widen = not (asked.cpus or on_cluster or asked.workers > 1)
+    return replace(best, lone_threads=best.slots * best.resources.cpus) if may_widen else best
 
 
 def default_trials_per_gpu(arms: Arms, machines: list[Machine], trials: int, cpus: int) -> int:

@@ -138,7 +138,7 @@ class Rank:
 
         from orchestrator.training.distributed import SINGLE_RANK
 
-        torch.set_num_threads(threads)
+        self.threads = threads
         self.gpu_share, self.gpus = gpu_share, list(map(str, ray.get_gpu_ids()))
         self.device = None if gpu_share else torch.device("cpu")
         self.ranks, self.wait_for_peers = SINGLE_RANK, lambda: None
@@ -151,6 +151,7 @@ class Rank:
         """Take a new job, and drop the one before whether or not it had ended."""
         import torch
 
+        torch.set_num_threads((job and job.threads) or self.threads)
         self.device = self.device or open_gpu(0, self.gpu_share)
         self.updates = self._updates(job) if job else iter(())
         gc.collect()

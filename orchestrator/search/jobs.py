@@ -59,6 +59,7 @@ class PreparedInputs:
     code: dict[str, str]
     """Each of the user's functions, in the output folder's own copy of its file."""
     resident_bytes: float = 0
+    lone_threads: int | None = None
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -83,5 +84,6 @@ class PreparedInputs:
             weights_key=spec.weights_key,
             code={setting: code for setting, code in spec.code.items() if setting != "preprocess"},
             resident_bytes=self.resident_bytes,
+            threads=self.lone_threads if stage.winner_only else None,
             **orders,
         )

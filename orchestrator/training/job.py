@@ -57,6 +57,8 @@ class Job:
     """From this epoch on, the worker waits after each one to hear whether it is pruned."""
     deadline: float | None = None
     resident_bytes: float = 0
+    threads: int | None = None
+    """In place of the worker's own number."""
 
 
 @dataclass(frozen=True, kw_only=True)

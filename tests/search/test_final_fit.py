@@ -7,6 +7,7 @@ import pytest
 import orchestrator
 from orchestrator.ledger.models import read_card
 from orchestrator.ledger.store import open_ledger
+from orchestrator.runtime.machine import Machine
 from tests.scripted import by_dropout, scripted
 from tests.toys import sweep_here, toy_study
 
@@ -75,3 +76,11 @@ def test_if_it_fails_the_first_repeat_is_the_model(toy_images, tmp_path, capsys)
 def test_a_study_that_only_searches_never_reads_the_test_images(toy_images, tmp_path):
     study = toy_study(toy_images, search={"dropout": [0.1, 0.2]}, repeats=0, final_fit=True)
     assert [job.test for _, job in sweep_here(study, tmp_path, by_dropout)[1]] == [None, None]
+
+
+@pytest.mark.parametrize(("resources", "threads"), [({}, 4), ({"cpus": 1}, None)])
+def test_it_takes_the_cores_that_the_repeats_have_left(toy_images, tmp_path, monkeypatch, resources, threads):
+    monkeypatch.setattr("orchestrator.driver.plan.this_machine", lambda: Machine(4, 10**11))
+    study = toy_study(toy_images, repeats=4, final_fit=True, resources=resources)
+    _, jobs = sweep_here(study, tmp_path, by_dropout)
+    assert [job.threads for _, job in jobs] == [None] * 4 + [threads]
