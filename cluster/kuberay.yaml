@@ -74,7 +74,7 @@ spec:
               type: RuntimeDefault
           containers:
             - name: head
-              image: &image registry.example.com/orchestrate:0.1.0
+              image: &image registry.example.com/orchestrate:0.2.0
               securityContext: *unprivileged
               env:
                 - name: XDG_CACHE_HOME  # Downloads and decoded pixels outlive the cluster.

@@ -14,7 +14,7 @@ from orchestrator.cli import app
 from tests.toys import run, write_images
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These need a cluster or serve until they are stopped, and have tests of their own.
 ELSEWHERE = re.compile("orchestrate (launch|ui) |--address")
 SMALL = (
