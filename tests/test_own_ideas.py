@@ -53,9 +53,9 @@ def mine(tmp_path):
     import timm
 
     (tmp_path / "mine.py").write_text(FUNCTIONS)
-    safetensors.torch.save_file(
-        timm.create_model("test_resnet").state_dict(), tmp_path / "weights.safetensors"
-    )
+    state = timm.create_model("test_resnet").state_dict()
+    trained = {name: each + 0.01 if each.is_floating_point() else each for name, each in state.items()}
+    safetensors.torch.save_file(trained, tmp_path / "weights.safetensors")
     return lambda function: f"{tmp_path}/mine.py:{function}"
 
 
@@ -181,12 +181,15 @@ def test_renaming_trains_nothing_and_an_edit_restarts_only_the_arms_that_use_the
 
 
 def test_the_saved_model_and_the_report_stand_without_the_source(folder):
+    from mlflow.models import Model
+
     from orchestrator.inference.export import export_onnx
     from orchestrator.inference.gradcam import GradCam
     from orchestrator.inference.saved import read_model
     from orchestrator.ledger.store import open_ledger
     from orchestrator.report.ablation import ablation_table
     from orchestrator.report.evidence import gather
+    from orchestrator.tracking.logged_model import _assemble
 
     out, photo = folder / "out", next(folder.glob("photos/*/*"))
     results, _ = sweep_here(ablation(folder, ("<Base>", "By name", "CBAM", "Poly")), out)
@@ -204,6 +207,10 @@ def test_the_saved_model_and_the_report_stand_without_the_source(folder):
         export_onnx(read_model(model.saved.folder), folder / "leaf.onnx")
     export_onnx(model.saved, folder / "leaf.onnx")
     assert (folder / "leaf.onnx").exists()
+    _assemble(logged := folder / "logged", model.saved.folder, Model())
+    assert (
+        orchestrator.load_model(logged / "model", trust_code=True).predict(photo).equals(model.predict(photo))
+    )
 
     with open_ledger(out) as ledger:
         study = ledger.read()

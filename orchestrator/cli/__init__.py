@@ -41,6 +41,7 @@ def _fall_silent() -> None:
 def main() -> None:
     atexit.register(_fall_silent)  # First in, so it runs after the libraries' own handlers.
     gc.set_threshold(50_000)  # At Python's 700, collecting takes a quarter of the time that imports do.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="orchestrate")
     except UserError as error:

@@ -115,6 +115,7 @@ def export(
     from orchestrator.data.preprocess import color
     from orchestrator.inference.export import check_target, export_onnx, left_to_app
     from orchestrator.inference.saved import read_model
+    from orchestrator.ledger.stages import STAGES
     from orchestrator.terminal import say
 
     check_target(onnx)
@@ -130,6 +131,10 @@ def export(
     found = export_onnx(saved, onnx, photos)
     if found.int8:
         say(f"Wrote {onnx}, with int8 {found.int8.quantised}.\n{found.int8.table()}")
+        if not STAGES[saved.card.stage].validated:
+            say(
+                "This model was trained on those images too, so both accuracies are higher than on new photos."
+            )
     else:
         say(
             f"Wrote {onnx}. Under ONNX Runtime its probabilities are within {found.difference:.0e} of torch's."

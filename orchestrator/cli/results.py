@@ -45,7 +45,7 @@ def report(
     folder: Folder,
     trust_code: Annotated[
         bool,
-        Option("--trust-code", help="Run the study's own preprocessing file, to picture a leaf under it."),
+        Option("--trust-code", help="Run the study's own code, to picture a leaf and time its networks."),
     ] = False,
 ) -> None:
     """Write the tables and report.html from what has finished so far."""

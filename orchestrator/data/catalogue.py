@@ -14,6 +14,7 @@ from orchestrator.data.sources.reader import list_source
 from orchestrator.data.sources.selection import matching_classes
 from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError
+from orchestrator.files import without_home
 from orchestrator.hashing import key_of
 from orchestrator.study.source import DataSpec
 from orchestrator.terminal import counted, some
@@ -105,15 +106,15 @@ def catalogue_of(found: Survey) -> Catalogue:
         synthetic=found.listing.synthetic,
         credit=found.listing.credit,
         classes=tuple(found.classes),
-        paths=[found.entries[row].path for row in rows],
+        paths=[_shared(found.entries[row].path) for row in rows],
         files=[found.files[row] for row in rows],
         digests=[digest.decode() for digest in digests[order].tolist()],
         labels=found.labels[order],
         groups=_numbered(found.groups[order]),
         given=np.array(PARTS)[found.parts[order]] if found.has_parts else None,
         known_leaf_share=float(found.known_leaf[order].mean()),
-        excluded=exclusions(found),
-        notes=_notes(found),
+        excluded=[item._replace(path=_shared(item.path)) for item in exclusions(found)],
+        notes=list(map(without_home, _notes(found))),
         reduced=found.reduced,
         signatures=found.records["signature"][found.rows[order]],
         grouping=how_grouped(found),
@@ -237,6 +238,11 @@ def guess_notes(found: Survey) -> list[str]:
             "A split such as 80/20 keeps each group whole."
         )
     return notes
+
+
+def _shared(path: str) -> str:
+    """As the results name an image. A table may give absolute paths."""
+    return without_home(path) if path.startswith("/") else path
 
 
 def _with_reasons(items: list[Excluded], limit: int = 3) -> str:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from orchestrator.data.grouping.copies import has_copy
+from orchestrator.data.grouping.copies import originals
 from orchestrator.data.sources.listing import folded
 from orchestrator.data.survey import Survey
 
@@ -23,5 +23,5 @@ def same_class(label: str, names: list[str]) -> str | None:
 def known_images(found: Survey, digests: set[str], signatures: np.ndarray) -> np.ndarray:
     """Which images are among these, are copies of one, or are known to show the same leaf as such an image."""
     known = np.array([digest.decode() in digests for digest in found.column("digest")])
-    known |= has_copy(found.column("signature"), among=signatures)
+    known |= originals(found.column("signature"), among=signatures) >= 0
     return np.isin(found.certain_groups, found.certain_groups[known])

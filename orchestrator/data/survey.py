@@ -69,7 +69,7 @@ class Survey:
 
     @cached_property
     def variants(self) -> list[Namesakes]:
-        return variants(self.entries, self.families.tolist()) if self.reads_names else []
+        return variants(self.entries, self.families.tolist(), self.pooled) if self.reads_names else []
 
     def variant_notes(self) -> list[str]:
         return [variant_note(self.entries, alike, self.families.tolist()) for alike in self.variants]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from orchestrator.data.catalogue import Catalogue
-from orchestrator.data.grouping.copies import components
+from orchestrator.data.grouping.copies import components, originals
 from orchestrator.data.splits import NEW, TEST, Split, SplitKey, coverage_notes, draw_splits
 from orchestrator.hashing import key_of
 from orchestrator.ledger.records import DataRecord, ImageRecords
@@ -66,7 +66,7 @@ def split_dataset(images: Catalogue, keys: list[SplitKey], seed: int, ledger: Le
     else:
         stored, recorded = {}, {}
     if missing := [key for key in keys if key not in stored]:
-        recorded = _carried_over(images, history, records) | stored
+        recorded = _carried_over(images, history, records, ledger) | stored
         images = images if stored else _without_late_guesses(images, recorded)
         stored = stored | draw_splits(images, missing, seed, recorded)
     splits = {key: stored[key] for key in keys}
@@ -90,12 +90,15 @@ def split_dataset(images: Catalogue, keys: list[SplitKey], seed: int, ledger: Le
 
 
 def _carried_over(
-    images: Catalogue, history: dict[str, dict[SplitKey, Split]], records: dict[str, ImageRecords]
+    images: Catalogue,
+    history: dict[str, dict[SplitKey, Split]],
+    records: dict[str, ImageRecords],
+    ledger: Ledger,
 ) -> dict[SplitKey, Split]:
     """The part that each of these images last had in each split."""
     carried: dict[SplitKey, Split] = {}
     for name, splits in history.items():
-        rows = _earlier_rows(images, records[name])
+        rows = _earlier_rows(images, records[name], ledger.signatures(name))
         for key, split in splits.items():
             before = carried[key].parts if key in carried else NEW
             carried[key] = Split(np.where(rows == NEW, before, split.parts[rows]))
@@ -118,21 +121,33 @@ def _without_late_guesses(images: Catalogue, recorded: dict[SplitKey, Split]) ->
     return replace(images, groups=components(len(images), np.concatenate(pairs)))
 
 
-def _earlier_rows(images: Catalogue, earlier: ImageRecords) -> np.ndarray:
-    """Each image's row in an earlier record: by its bytes, or else by its path, as after it was edited."""
+def _earlier_rows(images: Catalogue, earlier: ImageRecords, signatures: np.ndarray | None) -> np.ndarray:
+    """Each image's row in an earlier record, by its bytes.
+
+    One that has taken the place of an image that is gone is known by its picture, as after it was converted, or
+    else by its path, as after it was edited.
+    """
     by_digest, present = {digest: row for row, digest in enumerate(earlier.digests)}, set(images.digests)
-    by_path = {path: row for row, path in enumerate(earlier.paths) if earlier.digests[row] not in present}
-    found = zip(images.digests, images.paths, strict=True)
-    return np.array([by_digest.get(digest, by_path.get(path, NEW)) for digest, path in found])
+    rows = np.array([by_digest.get(digest, NEW) for digest in images.digests])
+    gone = np.flatnonzero([digest not in present for digest in earlier.digests])
+    new = np.flatnonzero(rows == NEW)
+    if len(gone) and len(new) and signatures is not None and len(signatures):
+        found = originals(images.signatures[new], among=signatures[gone])
+        rows[new[found >= 0]] = gone[found[found >= 0]]
+    by_path = {earlier.paths[row].rsplit(".", 1)[0]: row for row in gone}
+    for row in np.flatnonzero(rows == NEW):
+        rows[row] = by_path.get(images.paths[row].rsplit(".", 1)[0], NEW)
+    return rows
 
 
 def _moves(images: Catalogue, splits: dict[SplitKey, Split], recorded: dict[SplitKey, Split]) -> list[str]:
     notes = []
     for key in filter(recorded.__contains__, splits):
         left = (recorded[key].parts == TEST) & (splits[key].parts != TEST)
-        if key.cohort.shares and (paths := [images.paths[row] for row in np.flatnonzero(left)]):
+        if key.cohort.split != "given" and (paths := [images.paths[row] for row in np.flatnonzero(left)]):
+            place = f"fold {key.fold + 1}" if key.cohort.folds > 1 else "the test set"
             notes.append(
-                f"{counted(len(paths), 'image')} left the test set of {key.cohort.label}, now that they are in a "
+                f"{counted(len(paths), 'image')} left {place} of {key.cohort.label}, now that they are in a "
                 f"group with images that were trained on: {some(paths, 10)}."
             )
     return notes

@@ -33,7 +33,7 @@ def print_estimate(plan: Plan) -> float:
     slots, seconds, once = plan.capacity.slots, {}, {}
     with _pace_measurer(plan) as measure:
         for arm, specs in plan.arms:
-            paces = [(spec, measure(_typical(plan, arm, spec))) for spec in specs]
+            paces = [(spec, measure(_typical(plan, arm, spec), **spec.code)) for spec in specs]
             seconds[arm.name] = _arm_seconds(plan, arm, paces)
             # The test images are run once more, in full precision.
             once |= {
@@ -139,7 +139,7 @@ def _arm_seconds(plan: Plan, arm: Arm, paces: list[tuple[ModelSpec, Pace]]) -> d
 
 
 @contextmanager
-def _pace_measurer(plan: Plan) -> Iterator[Callable[[ResolvedRecipe], Pace]]:
+def _pace_measurer(plan: Plan) -> Iterator[Callable[..., Pace]]:
     """Measures here, or on a worker of the cluster."""
     from orchestrator.training.timing import measure_pace
 

@@ -48,11 +48,8 @@ def claimed(out: Path, source: Path) -> Iterator[Ledger]:
 
 def refuse_another_study(plan: Plan, images: Catalogue, arms: list[ArmRecord], ledger: Ledger) -> None:
     """Keep a study from taking over the default folder of another that merely has the same name."""
-    if (
-        plan.out_was_given
-        or not (before := ledger.description())
-        or not ledger.arms().keys().isdisjoint(arm.id for arm in arms)
-    ):
+    only_adds = {arm.id for arm in ledger.current_arms()} <= {arm.id for arm in arms}
+    if plan.out_was_given or only_adds or not (before := ledger.description()):
         return
     file, theirs = plan.written.file, Path(before.origin or plan.out / FILE)
     other_file = (

@@ -2,13 +2,14 @@
 
 import logging
 import shlex
+from itertools import islice
 from pathlib import Path
 
 from orchestrator.data.catalogue import Catalogue
 from orchestrator.data.pixels import pixels
 from orchestrator.errors import UserError
 from orchestrator.study import space
-from orchestrator.study.backbones import IMAGE_SIZE, probe_of
+from orchestrator.study.backbones import BACKBONES, IMAGE_SIZE, probe_of
 from orchestrator.study.recipe import Recipe
 from orchestrator.study.schema import Study
 from orchestrator.terminal import say
@@ -26,15 +27,18 @@ def fetch_weights(study: Study, specs: list[ModelSpec]) -> dict[str, str]:
 
 
 def fetchable(backbones: list[str]) -> list[str]:
-    """Those whose weights can be had. If none can, all, so that the sweep says what to do."""
-    _, missing = _fetched(
-        [model_spec(probe_of(Recipe(model=name, image_size=IMAGE_SIZE))) for name in backbones]
-    )
-    if len(missing) == len(backbones):
+    """Those whose weights can be had, or else the first other that can. If none can, all, so that the sweep says so."""
+
+    def lacking(name: str) -> str | None:
+        return _fetched([model_spec(probe_of(Recipe(model=name, image_size=IMAGE_SIZE)))])[1].get(name)
+
+    missing = {name: cause for name in backbones if (cause := lacking(name))}
+    others = (name for name, _ in BACKBONES if name not in backbones and not lacking(name))
+    if not (found := [name for name in backbones if name not in missing] or list(islice(others, 1))):
         return backbones
     for name, cause in missing.items():
         say(f"Going on without {name}, whose weights cannot be fetched ({cause}).")
-    return [name for name in backbones if name not in missing]
+    return found
 
 
 def _fetched(specs: list[ModelSpec]) -> tuple[dict[str, str], dict[str, str]]:

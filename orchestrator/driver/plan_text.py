@@ -21,7 +21,7 @@ def print_plan(plan: Plan, every_arm: bool = False) -> None:
             trials[stage] += (
                 count := stage.count(arm, study) * (1 if stage.winner_only else arm.recipe.cohort.folds)
             )
-            epochs += count * max(arm.extremes("epochs"))
+            epochs += count * (1 if stage.probes else max(arm.extremes("epochs")))
     images = min(plan.images, IMAGES_PER_CLASS * plan.classes) if plan.smoke else plan.images
     source = "demo (synthetic leaves)" if study.data.source == "demo" else study.data.source
     say(f"Study    {study.name}", style="bold")

@@ -8,7 +8,7 @@ from orchestrator.data.splits import SplitKey
 from orchestrator.driver.dataset import Dataset
 from orchestrator.driver.identity import differences, identity, identity_keys, shared_recipe
 from orchestrator.driver.plan import Plan
-from orchestrator.files import without_home, write_durably
+from orchestrator.files import set_aside, without_home, write_durably
 from orchestrator.hashing import key_of
 from orchestrator.ledger.records import ArmRecord, Description, ExternalRecord, Trial
 from orchestrator.ledger.stages import SEARCH, STAGES
@@ -48,6 +48,13 @@ def match_arms(
     given = data.catalogue.given is not None and "validation" in data.catalogue.given
     effects = [
         each | {"validation": 0} if given and each["split"] == "given" else each for each in identities
+    ]
+    # Any batch that holds all the images is the same batch.
+    effects = [
+        each | {"batch_size": min(each["batch_size"], len(data.catalogue))}
+        if isinstance(each["batch_size"], int) and not plan.smoke
+        else each
+        for each in effects
     ]
     refuse_twins([arm for arm, _ in plan.arms], list(map(key_of, effects)), plan.written)
     arms = []
@@ -114,6 +121,8 @@ def _write_study_file(out: Path, study: Description, before: Description | None)
         say(f"{file} is left as it is. The study as it is run now is in {SECOND_STUDY_FILE}.")
         file = out / SECOND_STUDY_FILE
     if str(file) != study.origin:
+        if file.exists() and file.read_bytes() not in (study.text.encode(), before and before.text.encode()):
+            set_aside(file)
         write_durably(file, study.text.encode())
 
 

@@ -96,7 +96,8 @@ def _in_study(folder: Path, arm: str | None) -> Path:
     chosen = winner(cohorts) if arm is None else _named(arm, in_order(cohorts))
     if not chosen or not chosen.model:
         owner = f"The study in {folder}" if arm is None else f"The arm '{arm}'"
-        raise UserError(f"{owner} has no model yet. `orchestrate status` shows how far it has got.")
+        earlier = f" That of an earlier run is {folder / 'model'}." * (folder / "model" / CARD).is_file()
+        raise UserError(f"{owner} has no model yet. `orchestrate status` shows how far it has got.{earlier}")
     own = model_folder(folder, chosen.model)
     # Someone who needs only the winner may have left `models/` behind.
     return own if own.is_dir() or chosen is not winner(cohorts) else folder / "model"

@@ -25,6 +25,7 @@ _DEFAULTS_1 = {
     "lr": {"transfer": 1e-3, "scratch": 3e-3, "no batch norm": 1e-4, "head": 1e-2, "wide head": 1e-4,
            "fitted head": 1e-5},
     "head_lr_scale": 10.0,
+    "margin": 0,
     "first_trial": False,
     "weight_decay": {"adamw": 0.01, "sgd": 0.01, "adam": 0.01},
 }  # fmt: skip

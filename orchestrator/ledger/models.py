@@ -105,11 +105,13 @@ def copy_model(source: Path, target: Path) -> None:
     """Make a real copy, so that nothing done to the winner's folder can harm the arm's own."""
     card = read_card(source)
     files = {name: (source / name).read_bytes() for name in (*card.files, CARD) if name != TEXT}
-    if TEXT in card.files:  # It is only derived, so its loss must not stop the copy.
-        files[TEXT] = card_text(card).encode()
-    if not all(
+    same = all(
         (target / name).is_file() and (target / name).read_bytes() == new for name, new in files.items()
-    ):
+    )
+    # The text is only derived, so its loss must not stop the copy. While the model is the same, an edit stays.
+    if TEXT in card.files:
+        same, files[TEXT] = same and (target / TEXT).exists(), card_text(card).encode()
+    if not same:
         _write(target, files, files.pop(CARD))
 
 
@@ -117,7 +119,9 @@ def remove_model(folder: Path) -> None:
     """Remove the model's own files, and the folder if nothing else is in it."""
     names = [WEIGHTS]
     with suppress(UserError):
-        names = read_card(folder).files
+        card = read_card(folder)
+        edited = (folder / TEXT).is_file() and (folder / TEXT).read_bytes() != card_text(card).encode()
+        names = [name for name in card.files if not (edited and name == TEXT)]
     for name in (CARD, *names):
         (folder / name).unlink(missing_ok=True)
     for emptied in sorted({parent for name in names for parent in Path(name).parents}, reverse=True):

@@ -117,6 +117,8 @@ class ExternalRecord:
     images: int
     classes: int
     notes: list[str]
+    paths: list[str] = field(default_factory=list, repr=False)
+    labels: list[int] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         size = f"{counted(self.images, 'image')} in {counted(self.classes, 'class')}"

@@ -13,7 +13,7 @@ from orchestrator.report.evidence import SMOKE, Evidence
 from orchestrator.report.rows import external_sets, varied_settings
 from orchestrator.report.standings_text import trained_on
 from orchestrator.report.trial_tables import pruning_sentence, screening_stages
-from orchestrator.study.recipe import AUGMENTATIONS, shown
+from orchestrator.study.recipe import AUGMENTATIONS, RIDGE_PENALTY, shown
 from orchestrator.terminal import counted, listed
 
 BIBLIOGRAPHY = "references.bib"
@@ -106,9 +106,9 @@ def _data(evidence: Evidence) -> Iterator[str]:
             yield f"The {cohort} ({how}, {unit}) gave {parts}."
         else:
             yield (
-                f"In {len(folds)}-fold cross-validation ({how}, {unit}), each fold had {parts}. Each fold made all "
-                "its choices without its test images, and a repeat's predictions were pooled over the folds and "
-                "then scored."
+                f"In {len(folds)}-fold cross-validation ({how}, {unit}), each fold had {parts}. Each fold chose "
+                "its recipe and epoch without its test images, and a repeat's predictions were pooled "
+                "over the folds and then scored."
             )
     if any(arm.recipe.grouping == "auto" for arm in evidence.study.arms):
         yield data.grouping or "A group is one leaf with any copies of its photos."
@@ -147,7 +147,19 @@ def _training(evidence: Evidence) -> Iterator[str]:
         f"batch size {used('batch_size')}",
         f"learning rate {used('lr')}",
     ]
-    yield f"Training ran for up to {used('epochs')} epochs with {used('optimizer')}, {listed(basics + extras)}."
+    if ridge := [t for t in trials if t.recipe.freeze and t.recipe.head == "multiscale"]:
+        yield (
+            f"In {counted(len({t.arm for t in ridge}), 'arm')}, the head read the backbone's pooled output and the "
+            "mean and maximum of its last four stages, standardised. It was fitted by ridge regression on one-hot "
+            f"labels, with a penalty of {RIDGE_PENALTY} times the number of features, and then trained further."
+        )
+    arguments = sorted({name for trial in trials for name in trial.recipe.model_extra or ()})
+    extras += [
+        f"{name} {_either(value for t in trials if (value := t.recipe.plain(name)) is not None)}"
+        for name in arguments
+    ]
+    epochs = "1 epoch" if used("epochs") == "1" else f"up to {used('epochs')} epochs"
+    yield f"Training ran for {epochs} with {used('optimizer')}, {listed(basics + extras)}."
     for name, text in SWITCHES.items():
         if count := len({trial.arm for trial in trials if trial.recipe.plain(name)}):
             yield f"{text.capitalize()}." if count == ran else f"In {counted(count, 'arm')}, {text}."
@@ -221,6 +233,8 @@ def _testing(evidence: Evidence) -> Iterator[str]:
         shared = any(len(arm.scored) < len(arm.complete) for arm in evidence.arms)
         basis = ", on the repeats that they share" * shared
         yield f"Arms were ranked by mean validation {evidence.metric.label} alone{basis}."
+        if any(arm.folds for arm in evidence.arms):
+            yield "That mean is over all folds, whose validation images are other folds' test images."
     if names := external_sets(repeats):
         yield f"Repeats were also scored on external images ({listed(names)}), which chose nothing."
         yield from map(str, evidence.study.external.values())

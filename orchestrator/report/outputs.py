@@ -1,6 +1,7 @@
 """The tables and the winner's model, rebuilt from the ledger."""
 
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from orchestrator.ledger.records import StudyRecord
 from orchestrator.ledger.stages import STAGES
 from orchestrator.ledger.standings import in_order, ranking, winner
 from orchestrator.ledger.store import Ledger
+from orchestrator.metrics import score_text
 from orchestrator.report.evidence import SMOKE, add_missing_scores
 from orchestrator.report.rows import image_columns, summary_rows, trial_columns, trial_rows
 from orchestrator.report.spreadsheet import write_csv
@@ -25,14 +27,15 @@ class Results:
     """The best arm's name. A smoke run has none."""
     failures: dict[str, str]
     """The arms that ended without a result, each with the first cause."""
+    metric: str
 
     def _repr_html_(self) -> str:
         """The ranking, as Jupyter shows it."""
-        scores = [name for name in self.summary if name.startswith(("val_", "test_")) and "accuracy" in name]
+        scores = dict.fromkeys([f"val_{self.metric}_mean", f"test_{self.metric}_mean"], self.metric)
+        scores |= dict.fromkeys(["test_accuracy_mean", "test_accuracy_sd"], "accuracy")
         shown = self.summary.filter(["rank", "arm", "cohort", "n", *scores, "parameters", "note"])
-        table = shown.dropna(axis="columns", how="all").to_html(
-            index=False, na_rep="–", float_format="{:.2%}".format
-        )
+        formats = {column: partial(score_text, metric) for column, metric in scores.items()}
+        table = shown.dropna(axis="columns", how="all").to_html(index=False, na_rep="–", formatters=formats)
         state = "Provisional ranking" if self.summary["provisional"].any() else "Ranking"
         return f"<p>{state}, by validation score. The report is {escape(str(self.out / 'report.html'))}.</p>{table}"
 
@@ -53,8 +56,11 @@ def write_outputs(ledger: Ledger, study: StudyRecord) -> Results:
     write_csv(pd.DataFrame(image_columns(images, ledger.folds(study))), out / "images.csv")
     for name in {stage.folder for stage in STAGES.values()}:
         if not (trial := best and best.model_for(name)):
-            remove_model(out / name)
+            if all(arm.finished for arm in arms):  # Until then, an earlier run's model is better than none.
+                remove_model(out / name)
         elif (model_folder(out, trial) / CARD).is_file():
             copy_model(model_folder(out, trial), out / name)
     failures = {arm.arm.name: arm.first_error for arm in arms if arm.finished and not arm.scored}
-    return Results(out, summary, trials, best.arm.name if best and not study.smoke else None, failures)
+    return Results(
+        out, summary, trials, best.arm.name if best and not study.smoke else None, failures, study.metric
+    )

@@ -4,14 +4,17 @@ A large study has over ten million rows, which is too many for `write_csv`. Here
 that are each formatted once.
 """
 
+import itertools
 import re
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from orchestrator.files import remove, replacing
+from orchestrator.files import remove, replacing, set_aside
 from orchestrator.ledger.store import Ledger
+from orchestrator.metrics import Predictions
 from orchestrator.report.evidence import Evidence
 from orchestrator.report.spreadsheet import inert
 
@@ -19,32 +22,51 @@ HEADER = "path,label,group,predicted,confidence,loss\n"
 
 
 def write_predictions(ledger: Ledger, evidence: Evidence, keep: bool) -> list[Path]:
-    """Write each tested trial's files. A complete trial never changes, so with `keep` those that exist stay."""
-    folder, images = evidence.study.folder / "predictions", evidence.images
-    wanted = {
-        folder / f"trial-{trial.id}.csv": trial for arm in evidence.arms for trial in arm.trials if trial.test
-    }
-    ours = {folder / f"trial-{trial.id}.csv" for trial in evidence.study.trials if trial.test}
-    for file in ours - (set(wanted) if keep else set()):
-        remove(file)
-        remove(file.with_suffix(".npz"))
+    """Write each tested trial's files, with a subfolder for each external set. With `keep`, current ones stay."""
+    study, images, folder = evidence.study, evidence.images, evidence.study.folder / "predictions"
     classes = np.array([_field(name) for name in images.classes], dtype=object)
-    known = zip(images.paths, images.labels, images.groups, strict=True)
-    starts = np.array(
-        [f"{_field(path)}{classes[label]}{group}," for path, label, group in known], dtype=object
-    )
-    for file, trial in wanted.items():
-        if not file.exists():
-            said = ledger.predictions(trial)
-            if said.logits is not None:
-                with replacing(file.with_suffix(".npz")) as scratch, scratch.open("wb") as stream:
-                    np.savez(stream, classes=images.classes, logits=said.logits)
-            numbers = [*_six_decimals(said.confidence, ","), *_six_decimals(said.loss, "\n")]
-            fields = np.stack([starts[said.rows], classes[said.predicted], *numbers], 1).ravel().tolist()
-            fields.insert(0, HEADER)
-            with replacing(file) as scratch:
-                scratch.write_bytes("".join(fields).encode(errors="backslashreplace"))
-    return list(wanted)
+    known: dict[str, Iterable[tuple[str, int, object]]] = {
+        name: zip(each.paths, each.labels, itertools.repeat("")) for name, each in study.external.items()
+    }
+    known["test"] = zip(images.paths, images.labels, images.groups, strict=True)
+    written = []
+    for name, rows in known.items():
+        place = folder if name == "test" else folder / name
+        files = {trial.id: place / f"trial-{trial.id}.csv" for trial in study.trials if trial.test}
+        wanted = [trial for arm in evidence.arms for trial in arm.trials if name in trial.scores]
+        ends = {trial.id: trial.ended or 0 for trial in wanted if keep}
+        for number, file in files.items():
+            _discard(file, before=ends.get(number, np.inf))
+        starts = np.array([f"{_field(path)}{classes[label]}{group}," for path, label, group in rows], object)
+        for trial in wanted:
+            written.append(file := files[trial.id])
+            if not file.exists():
+                said = ledger.predictions(trial, name)
+                _write(file, said, starts[said.rows] if name == "test" else starts, classes, images.classes)
+    return written
+
+
+def _discard(file: Path, before: float) -> None:
+    """Remove a trial's files if they are older than `before`, as when it has been run again."""
+    if file.exists():
+        with file.open("rb") as stream:
+            is_ours = stream.read(len(HEADER)) == HEADER.encode()
+        if not is_ours:
+            set_aside(file)
+        elif file.stat().st_mtime < before:
+            remove(file)
+            remove(file.with_suffix(".npz"))
+
+
+def _write(file: Path, said: Predictions, starts: np.ndarray, fields: np.ndarray, classes: list[str]) -> None:
+    """`starts` are the rows up to the predicted class, and `fields` the classes as the CSV has them."""
+    if said.logits is not None:
+        with replacing(file.with_suffix(".npz")) as scratch, scratch.open("wb") as stream:
+            np.savez(stream, classes=classes, logits=said.logits)
+    numbers = [*_six_decimals(said.confidence, ","), *_six_decimals(said.loss, "\n")]
+    cells = np.stack([starts, fields[said.predicted], *numbers], 1).ravel().tolist()
+    with replacing(file) as scratch:
+        scratch.write_bytes("".join([HEADER, *cells]).encode(errors="backslashreplace"))
 
 
 def _field(text: str) -> str:

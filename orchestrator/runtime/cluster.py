@@ -49,9 +49,11 @@ def connected_ray(address: str) -> Iterator[Path]:
         ray.shutdown()
 
 
-def on_a_worker[T](cpus: int, gpus: int, function: Callable[..., T], *arguments: object) -> T:
+def on_a_worker[T](
+    cpus: int, gpus: int, function: Callable[..., T], *arguments: object, **named: object
+) -> T:
     """The result of one call, made wherever the cluster has these resources."""
-    task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(lambda: function(*arguments))
+    task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(lambda: function(*arguments, **named))
     return cast(T, ray.get(task.remote()))
 
 

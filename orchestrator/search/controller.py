@@ -192,10 +192,11 @@ class TrialController:
         for trials in repeats_by_fold(folds) if len(folds) > 1 else ():
             if (key := PooledRepeat.key(trials)) not in trials[0].pooled:
                 said = self.ledger.predictions(PooledRepeat(**vars(trials[0]), folds=trials))
-                # Every fold has scored the other sets whole.
+                # Every fold has scored the external sets whole.
                 means = {
                     name: {metric: fmean(trial.scores[name][metric] for trial in trials) for metric in found}
                     for name, found in trials[0].scores.items()
+                    if name in trials[0].externals
                 }
                 trials[0].pooled[key] = means | {"test": scores(self.inputs.labels[said.rows], said)}
                 self.ledger.save(trials[0])

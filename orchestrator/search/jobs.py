@@ -80,6 +80,7 @@ class PreparedInputs:
             validation=split.validation if stage.validated else split.rows(),
             test=split.test if stage.tested else None,
             external=self.external if stage.tested else {},
+            margin=arm.arm.defaults.margin,
             weights=self.weights.get(spec.weights_key),
             weights_key=spec.weights_key,
             code={setting: code for setting, code in spec.code.items() if setting != "preprocess"},

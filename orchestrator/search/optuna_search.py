@@ -62,11 +62,13 @@ class Search:
         The sampler is seeded by that number, so a resumed search goes on as it would have.
         """
         sampler, seed = self.settings.sampler, seed_of("sampler", self.settings.seed, number)
+        usual = self._default_point() if not number and self.arm.defaults.first_trial else {}
+        if len(usual) == len(self.space) and self.key(usual) not in self.tried:
+            return self._open(number, usual), "default"
         if sampler == "grid":
             return self._open(number, next(self.untried)), "grid"
-        if not number and self.arm.defaults.first_trial and (usual := self._default_point()):
+        if usual:
             self.optuna.enqueue_trial(usual)
-            sampler = "default" if len(usual) == len(self.space) else sampler
         tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
         self.optuna.sampler = tpe if sampler == "tpe" else optuna.samplers.RandomSampler(seed)
         unguided = sampler == "tpe" and self.ended < RANDOM_TRIALS

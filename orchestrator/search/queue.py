@@ -177,8 +177,7 @@ class TrialQueue:
             point, sampler = state.search.ask(number)
             point |= state.search.chosen
         seed, recipe = seed_of(stage.name, self.study.seed, number), state.registered.recipe_at(point, stage)
-        if not stage.validated and (recipe.patience or recipe.schedule != "cosine"):
-            # Nothing will pick its best epoch, and only a cosine that runs to its end settles by itself.
+        if not stage.validated and not recipe.settles:  # Nothing will pick its best epoch.
             recipe = recipe.replace(
                 epochs=median_high(trial.best.epoch for trial in arm.complete), patience=None
             )

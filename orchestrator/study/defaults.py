@@ -34,6 +34,9 @@ class Defaults(Settings):
     """At their default rates, the first two shrink a weight equally fast. Adam adds the decay to the gradient and
     then rescales that, so any amount would wipe out the weights whose gradients are small."""
 
+    margin: float = 2.0
+    """The standard errors by which an earlier epoch must beat a later one to be kept. In replays of real curves, two
+    gained nearly as much as always keeping the last."""
     first_trial: bool = True
     """Whether a search begins with the default recipe."""
     backbones: tuple[str, ...] = ()

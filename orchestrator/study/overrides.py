@@ -1,5 +1,6 @@
 """Which arms an override's `when` picks."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -40,6 +41,18 @@ def refuse_unmatched(study: Study, written: Document, defaults: Defaults) -> Non
                         advice = f"It is left open, so to pick arms by it, set {name} under train or compare."
                     problem = f"no arm has {name} {shown(choice)}, so this would change nothing. {advice}"
                     raise written.error(("overrides", number, "when", name), problem)
+        if study.arms and not written.typed(("arms",)) and not any(_may_pick(study, override, defaults)):
+            raise written.error(
+                ("overrides", number, "when"), "no arm has all of these, so this would change nothing."
+            )
+
+
+def _may_pick(study: Study, override: Override, defaults: Defaults) -> Iterator[bool]:
+    """For each named arm, whether it has what `when` asks for, among the settings that named arms change."""
+    changed = {name for changes in study.arms.values() for name in changes}.intersection(override.when)
+    for changes in study.arms.values():
+        own = defaults.recipe.model_dump(mode="json") | study.train | changes
+        yield all(_any_fits(name, override.when[name], [own.get(name)]) for name in changed)
 
 
 def _any_fits(name: str, choices: list[Any], values: list[Any]) -> bool:

@@ -48,6 +48,8 @@ STRUCTURAL = ("model", "init", "weights", "freeze", "head", "separable", "prepro
 CODE_SETTINGS = ("preprocess", "model", "loss")
 """Those that may name a function of the user's own."""
 PIXEL_REGULARISERS = ("random_crop", "color_jitter", "random_erasing", "mixup", "cutmix")
+RIDGE_PENALTY = 0.3
+"""For a frozen multiscale head, times the number of features. From a third to twice as much does equally well."""
 LOSSES = ("cross_entropy", "focal")
 ARGUMENT = re.compile(r"(model|loss)\.[^\W\d]\w*")
 """A setting such as `model.width`, which is passed on to the function that `model` or `loss` names."""
@@ -250,6 +252,11 @@ class Recipe(Settings):
     def stored_views(self) -> int:
         """How many augmented copies of each image a frozen backbone is run on."""
         return self.views if self.augmentation != Augmentation() else 0
+
+    @property
+    def settles(self) -> bool:
+        """Whether the last epoch is likely to be the best. Only a cosine that runs to its end makes it so."""
+        return self.schedule == "cosine" and "patience" not in self.in_effect()
 
     @property
     def code(self) -> dict[str, CodeRef]:

@@ -149,8 +149,8 @@ def _assemble(target: Path, folder: Path, mlmodel: Model) -> None:
     `pyfunc.save_model` writes the same, but spends a second scanning every installed package, records this
     machine's paths, and copies the working folder's uv files, which may hold an index's password.
     """
-    (target / "model").mkdir()
     for name in (CARD, *read_card(folder).files):  # Users may keep other files there.
+        (target / "model" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder / name, target / "model" / name)
     shutil.copyfile(SCRIPT, target / SCRIPT.name)
     # One file, since a tracking server takes a request for each.

@@ -44,6 +44,8 @@ class Job:
     external: dict[str, np.ndarray] = field(default_factory=dict)
     """Further rows that are scored with the test images, by the name of their set."""
     metric: str = "accuracy"
+    margin: float = 0
+    """In standard errors of the metric. See `best_epoch`."""
     temperature: float = 1.0
     weights: str | None = None
     weights_key: str = ""

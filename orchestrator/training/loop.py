@@ -27,8 +27,6 @@ from orchestrator.training.step import Step, generator_of
 
 # Far above anything that a learning network reaches. Normalisation can keep a wrecked one finite.
 DIVERGED = 1e3
-# In standard errors. In replays of real curves, two gave nearly all that always taking the last epoch gains.
-MARGIN = 2
 # Folding the batch norms costs about as much as it saves on this many pixels.
 WORTH_FOLDING = 32 * 224**2
 # A CPU scores batches of about this many pixels: more would leave its cache, and fewer would add calls.
@@ -141,9 +139,8 @@ class Trainer:
         truth = self.job.labels[rows]
         said = Predictions.from_logits(rows, truth, logits.numpy())
         found = scores(truth, said, SELECTING) if len(rows) else {}
-        # Other schedules do not settle, so their later epochs are no likelier to be good.
-        settles = len(rows) and self.recipe.schedule == "cosine" and "patience" not in self.recipe.in_effect()
-        margin = MARGIN * standard_error(self.job.metric, truth, said) if settles else 0
+        settles = len(rows) and self.recipe.settles
+        margin = self.job.margin * standard_error(self.job.metric, truth, said) if settles else 0
         epoch = Epoch(
             epoch=number, validation=found, seconds=now - started, ended=now, margin=margin, **trained
         )

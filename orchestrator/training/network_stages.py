@@ -23,21 +23,20 @@ def stages_of(net: nn.Module) -> list[nn.Module]:
 def freeze_early_stages(net: nn.Module, trained: int, pretrained: Container[str] | None) -> list[nn.Module]:
     """Freezes the pretrained layers that come before the last `trained` stages, and returns those with statistics.
 
-    `pretrained` names tensors, unless all are. A normalisation layer goes with the layer before it. Early stages
-    work on the largest maps, so they cost a CPU the most time, and their edges and textures suit leaves as they are.
+    `pretrained` names tensors, unless all are. Early stages work on the largest maps, so they cost a CPU the most
+    time, and their edges and textures suit leaves as they are.
     """
     if len(stages := stages_of(net)) < STAGES:
         return []
     *_, last = stages[-trained - 1].modules()
-    frozen, is_new = [], False
+    frozen: list[nn.Module] = []
     for path, layer in net.named_modules():
         own = dict(layer.named_parameters(path, recurse=False))
-        if pretrained is not None and any(weight.ndim > 1 for weight in own.values()):
-            is_new = not any(name in pretrained for name in own)
-        if not is_new or any(name in (pretrained or ()) for name in own):
-            for weight in own.values():
-                weight.requires_grad_(False)
-            frozen += [layer] * isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        loaded = [weight for name, weight in own.items() if pretrained is None or name in pretrained]
+        for weight in loaded:
+            weight.requires_grad_(False)
+        if loaded and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            frozen.append(layer)
         if layer is last:
             break
     return frozen

@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.study.recipe import RIDGE_PENALTY
 from orchestrator.training.inputs import Features
-
-PENALTY = 0.3
-"""Times the number of features. From a third to twice as much does equally well."""
 
 
 class Standardize(nn.Module):
@@ -50,7 +48,7 @@ def fit_head(
     prior = share.T @ targets
     wanted = root * (targets - prior)
     scaled = (root * (standardize(torch.from_numpy(view[rows]).float()) - centre) for view in views)
-    penalty = PENALTY * linear.in_features
+    penalty = RIDGE_PENALTY * linear.in_features
     if (
         len(views) * len(rows) < linear.in_features
     ):  # The same answer, from the smaller of two square matrices.

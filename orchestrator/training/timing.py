@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from orchestrator.study.code import Code
 from orchestrator.study.recipe import ResolvedRecipe
 from orchestrator.training import precision
 from orchestrator.training.allocator import keep_freed_pages
@@ -33,7 +34,7 @@ class Pace(NamedTuple):
     """For each run of a frozen backbone, and otherwise 0."""
 
 
-def measure_pace(recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: bool) -> Pace:
+def measure_pace(recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: bool, **code: Code) -> Pace:
     """It tunes the allocator and torch's threads, so call it only in a process that is ours."""
     keep_freed_pages()
     torch.set_num_threads(threads)
@@ -43,12 +44,19 @@ def measure_pace(recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: boo
         if on_gpu or recipe.freeze
         else min(recipe.batch_size, recipe.micro_batch, CPU_BATCH)
     )
-    model, rows = build(recipe, classes), np.arange(batch)
+    model, rows = build(recipe, classes, code=code.get("model")), np.arange(batch)
     with tempfile.TemporaryDirectory() as folder:
         np.save(pixels := Path(folder, "pixels.npy"), np.zeros((batch, size, size, 3), np.uint8))
         # One long epoch, so that all that is timed is steps.
         job = Job(
-            recipe.replace(batch_size=batch), 0, classes, rows % classes, pixels, np.tile(rows, 10_000), rows
+            recipe.replace(batch_size=batch),
+            0,
+            classes,
+            rows % classes,
+            pixels,
+            np.tile(rows, 10_000),
+            rows,
+            code=code,
         )
         inputs: Inputs = Images(pixels, recipe.augmentation, device)
         features = 0.0

@@ -98,6 +98,14 @@ def test_variants_in_two_given_parts_straddle_unless_the_names_start_again(tmp_p
     assert [item.path for item in read(tmp_path).excluded] == left_out
 
 
+def test_a_shared_date_costs_no_image(tmp_path):
+    days = [
+        f"{name}/20240{month}0{day}" for month, name in enumerate(("rust", "healthy"), 4) for day in "12345"
+    ]
+    write(tmp_path, [f"{part}/{day}_0{n}.jpg" for day in days for n, part in enumerate(("train", "test"))])
+    assert (len(found := read(tmp_path)), found.excluded) == (20, [])
+
+
 def test_names_that_hint_at_groups_give_a_pattern_that_works(tmp_path):
     write(tmp_path, [*class_paths(numbers=range(4)), "rust/a_Plant-3.jpg", "rust/b_Plant-3.jpg"])
     pattern = audit(spec(tmp_path))["group_hints"][0]["group_pattern"]

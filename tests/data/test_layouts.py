@@ -374,3 +374,28 @@ def test_our_own_output_is_never_data(tmp_path, monkeypatch):
 def test_labels_in_a_format_that_is_not_read(tmp_path):
     with pytest.raises(UserError, match=r"labels\.xlsx cannot be read.*save a spreadsheet as CSV"):
         listed(lay_out(tmp_path, [*PHOTOS, "labels.xlsx"]))
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        ["{}/images", "{}/masks"],
+        ["train/{}", "train_masks/{}", "test/{}", "test_masks/{}"],
+        ["{}", "{}/thumbnails"],
+    ],
+)
+def test_masks_and_thumbnails_are_not_photos(tmp_path, places):
+    paths = [f"{place.format(name)}/{number}.png" for place in places for name in CLASSES for number in "123"]
+    photos = {path for path in paths if not re.search("mask|thumb", path)}
+    assert {path for path, *_ in listed(lay_out(tmp_path, paths))} == photos
+
+
+def test_a_year_or_a_count_in_a_diseases_name_does_not_make_it_a_batch(tmp_path):
+    names = ("early_blight_1000", "late_blight_1000", "healthy_1591")
+    lay_out(tmp_path, [f"{crop}/{name}/1.jpg" for crop in ("tomato", "potato") for name in names])
+    assert Counter(dict.fromkeys(names, 2)) in ways_out(tmp_path)[1]
+
+
+def test_a_part_with_one_class_may_spell_it_otherwise(tmp_path):
+    lay_out(tmp_path, [*(f"train/{name}/1.jpg" for name in CLASSES), "test/Rust./2.jpg"])
+    assert [path for path, _, part in listed(tmp_path) if part == "test"] == ["test/Rust./2.jpg"]

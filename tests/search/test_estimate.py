@@ -63,3 +63,9 @@ def test_each_piece_of_advice_can_be_followed_and_saves_what_it_says(toy_images,
     for option, amount, unit in advice[:3]:
         promised = float(amount.replace(",", "")) * {"days": 86400, "h": 3600}[unit]
         assert seconds(study, monkeypatch, shlex.split(option)) == pytest.approx(promised, rel=0.3)
+
+
+def test_a_network_and_a_loss_of_the_users_own_are_timed(toy_images):
+    small = ["train.model.backbone=test_resnet", "train.init=scratch", "train.image_size=32"]
+    plan = make_plan("attention", data=toy_images, sets=small)
+    assert estimate.print_estimate(plan) > estimate.START_AND_REPORT_SECONDS

@@ -3,12 +3,14 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
 import orchestrator
 from orchestrator.errors import UserError
-from tests.scripted import by_dropout
+from tests.inference.models import orchestrate
+from tests.scripted import by_dropout, scripted
 from tests.toys import picture, sweep_here, toy_study
 
 
@@ -58,3 +60,18 @@ def test_a_set_that_cannot_test_anything_is_refused(toy_images, field, tmp_path)
     ):
         with pytest.raises(UserError, match=said):
             sweep_here(toy_study(toy_images, external={"field": spec}), tmp_path / "out")
+
+
+def test_the_saved_predictions_give_every_score_even_after_a_trial_is_run_again(
+    toy_images, field, tmp_path, capsys
+):
+    study, out = toy_study(toy_images, {"augment": "none"}), tmp_path / "out"
+    sweep_here(study, out, scripted(lambda *_: 0.5, test=lambda job: 1))
+    assert orchestrate(capsys, "report", out).status == 0
+    summary = sweep_here(study | {"external": {"field": str(field)}}, out)[0].summary
+    assert orchestrate(capsys, "report", out).status == 0
+    for name, folder in (("test", "."), ("external_field", "external_field")):
+        said = pd.read_csv(out / "predictions" / folder / "trial-1.csv")
+        assert (said.label == said.predicted).mean() == summary[f"{name}_accuracy_mean"][0]
+        assert said.loss.mean() == pytest.approx(summary[f"{name}_loss_mean"][0], abs=1e-4)
+        assert said.path.str.lower().str.split("/").str[0].tolist() == said.label.tolist()

@@ -101,3 +101,11 @@ def test_folds_stay_put_when_photos_are_added(toy_images, tmp_path):
 def test_too_few_or_too_many_folds_are_refused(toy_images, tmp_path, split, said):
     with pytest.raises(UserError, match=said):
         sweep_here(toy_study(toy_images, {"split": split}), tmp_path)
+
+
+def test_a_fold_may_test_a_single_class(tmp_path):
+    data = write_images(tmp_path / "data", ("healthy", "rust"), per_class=30)
+    for file in sorted(data.glob("rust/*"))[7:]:
+        file.unlink()
+    results, _ = sweep_here(toy_study(data, {"split": "10-fold"}), tmp_path / "out", by_dropout)
+    assert results.trials.test_auc.isna().any() and results.summary.test_auc_mean.notna().all()

@@ -102,3 +102,28 @@ def test_a_setting_is_searched_only_in_the_arms_where_it_acts():
 def test_trained_stages_are_compared_only_where_some_would_be_frozen(train):
     with pytest.raises(UserError, match="trained_stages needs init: transfer"):
         arms_of(train=train, compare={"trained_stages": [1, "all"]})
+
+
+def test_an_override_must_fit_one_named_arm_whole(toy_images):
+    keys = {"arms": {"a": {"l1": 1}, "b": {"l2": 1}}}
+    with pytest.raises(UserError, match="no arm has all of these"):
+        make_plan(toy_study(toy_images, overrides=[{"when": {"l1": 1, "l2": 1}, "skip": True}], **keys))
+    plan = make_plan(toy_study(toy_images, overrides=[{"when": {"l1": 1, "l2": 0}, "skip": True}], **keys))
+    assert [arm.name for arm, _ in plan.arms] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "decays"), [("jalapeno", {1e-5, 1e-4}), ("pepper-vgg", {0}), ("plantvillage", {0})]
+)
+def test_the_papers_studies_take_none_of_our_extras(name, decays):
+    written = open_study(name)
+    recipes = [arm.recipe for arm in expand(read_study(written), written)]
+    assert {recipe.weight_decay for recipe in recipes} == decays
+    assert {(r.label_smoothing, r.average, r.in_effect().get("trained_stages", "all")) for r in recipes} == {
+        (0, False, "all")
+    }
+
+
+def test_batches_that_both_hold_every_image_are_not_compared(toy_images, tmp_path):
+    with pytest.raises(UserError, match="come to the same settings"):
+        sweep_here(toy_study(toy_images, compare={"batch_size": [128, 256]}), tmp_path, by_dropout)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from orchestrator.driver import inputs
 from orchestrator.errors import UserError
 from orchestrator.ledger.models import read_card
 from orchestrator.study import backbones
@@ -23,6 +24,7 @@ def unfetchable(monkeypatch, toy_weights):
         return toy_weights
 
     monkeypatch.setattr(backbones, "BACKBONES", [backbones.Backbone(name, 0.01) for name in SCORES])
+    monkeypatch.setattr(inputs, "BACKBONES", backbones.BACKBONES)
     monkeypatch.setattr("orchestrator.training.pretrained.fetch", fetch)
     return names
 
@@ -46,6 +48,11 @@ def test_a_backbone_that_cannot_be_fetched_is_left_out_for_good(toy_images, tmp_
     assert "Going on without test_efficientnet" in capsys.readouterr().err
     unfetchable.clear()
     assert not sweep_here(toy_study(toy_images, AUTO, time_limit="1h"), tmp_path, by_model)[1]
+
+
+def test_a_slower_backbone_stands_in_for_the_only_affordable_one(unfetchable):
+    unfetchable.add("test_resnet")
+    assert inputs.fetchable(["test_resnet"]) == ["test_efficientnet"]
 
 
 def test_if_every_probe_fails_the_arm_has_no_result(toy_images, tmp_path, unfetchable):

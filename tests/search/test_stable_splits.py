@@ -176,3 +176,18 @@ def test_a_guess_about_old_photos_moves_them_only_with_a_new_one(tmp_path):
         photos.add({201}, 0)
         after = guessing(ledger, [*pair, list(photos.photos)[-1]])
     assert dict(before.items() - after.items()) == {pair[0]: "test"}
+
+
+def test_photos_that_are_converted_and_renamed_keep_their_parts(toy_images, tmp_path):
+    data = shutil.copytree(toy_images, tmp_path / "data")
+
+    def parts():
+        sweep_here(toy_study(data), tmp_path / "out", by_dropout)
+        return pd.read_csv(tmp_path / "out/images.csv").set_index("path")["split 80/20"]
+
+    before, renamed = parts(), {}
+    for number, path in enumerate(before.index):
+        renamed[path] = f"{path.partition('/')[0]}/photo{number}.jpg"
+        Image.open(data / path).save(data / renamed[path], quality=95, subsampling=0)
+        (data / path).unlink()
+    assert parts().to_dict() == before.rename(renamed).to_dict()

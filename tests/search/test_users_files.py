@@ -78,6 +78,50 @@ def test_two_studies_of_one_name_do_not_share_a_folder(toy_images, tmp_path, mon
     assert read_card(Path("runs/study/model")).recipe.epochs == 2
 
 
+def test_sharing_a_baseline_does_not_make_two_studies_one(toy_images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, dropouts in (("a", [0.1, 0.2]), ("b", [0.1, 0.9]), ("c", [0.1, 0.2, 0.3])):
+        Path(f"{name}.yaml").write_text(as_yaml(toy_study(toy_images, compare={"dropout": dropouts})))
+    sweep_here("a.yaml", None, by_dropout)
+    with pytest.raises(UserError, match="holds another study"):
+        sweep_here("b.yaml", None, by_dropout)
+    assert len(sweep_here("c.yaml", None, by_dropout)[1]) == 1
+
+
+def test_the_model_stays_until_an_interrupted_run_has_another(toy_images, tmp_path):
+    def interrupted(job):
+        raise KeyboardInterrupt
+
+    sweep_here(toy_study(toy_images), tmp_path, by_dropout)
+    before = read_card(tmp_path / "model")
+    with pytest.raises(KeyboardInterrupt):
+        sweep_here(toy_study(toy_images, seed=1), tmp_path, interrupted)
+    assert read_card(tmp_path / "model") == before
+
+
+def test_edits_and_namesakes_of_the_products_files_are_kept(toy_images, tmp_path, capsys):
+    sweep_here(toy_study(toy_images, {"augment": "none"}), tmp_path, by_dropout)
+    (tmp_path / "predictions").mkdir()
+    for name in ("model/model-card.md", "study.yaml", "study.resolved.yaml", "predictions/trial-1.csv"):
+        (tmp_path / name).write_text("mine")
+    assert orchestrate(capsys, "report", tmp_path).status == 0
+    assert (tmp_path / "model/model-card.md").read_text() == "mine"
+    sweep_here(toy_study(toy_images, seed=1), tmp_path, by_dropout)
+    kept = ("model/model-card.yours-1.md", "study.resolved.yours-1.yaml", "predictions/trial-1.yours-1.csv")
+    assert {(tmp_path / name).read_text() for name in kept} == {"mine"}
+
+
+@pytest.mark.parametrize("folder", [".", "tables"])
+def test_a_tables_absolute_paths_name_no_home_and_count_once(toy_images, tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "ann-smith"))
+    files = shutil.copytree(toy_images, home / "photos").glob("*/*")
+    (table := home / folder / "labels.csv").parent.mkdir(exist_ok=True)
+    table.write_text("image,label\n" + "".join(f"{file},{file.parent.name}\n" for file in files))
+    sweep_here(toy_study(table), tmp_path / "out", by_dropout)
+    images = (tmp_path / "out/images.csv").read_text()
+    assert "ann-smith" not in images and len(images.splitlines()) == 61
+
+
 def test_asking_for_no_repeats_keeps_the_model(toy_images, tmp_path):
     study = toy_study(toy_images, search=SEARCH, trials=2)
     sweep_here(study, tmp_path, by_dropout)

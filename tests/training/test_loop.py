@@ -126,7 +126,7 @@ def test_an_earlier_epoch_is_kept_only_if_it_is_better_beyond_chance(accuracies,
     ("settings", "errors"), [({}, 2), ({"schedule": "constant"}, 0), ({"patience": 1}, 0)]
 )
 def test_only_a_cosine_that_runs_to_its_end_gets_a_margin(tmp_path, settings, errors):
-    first = finish(toy_job(tmp_path, settings | {"lr": 1e-9}))[0][0]
+    first = finish(toy_job(tmp_path, settings | {"lr": 1e-9}, margin=2))[0][0]
     right = first.validation["accuracy"]
     assert 0 < right < 1 and first.margin == pytest.approx(errors * np.sqrt(right * (1 - right) / 9))
 

@@ -49,8 +49,8 @@ def test_random_layers_are_never_frozen(tmp_path):
     model, _ = start(toy_job(tmp_path, {"trained_stages": 1}), CPU)
     assert all(weight.requires_grad for weight in model.parameters())
     net = timm.create_model("test_resnet")
-    pretrained = {f"0.{name}" for name, weight in net.named_parameters() if weight.ndim > 1}
-    net.layer1.append(added := nn.Sequential(nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32)))
+    pretrained = {f"0.{name}" for name in net.state_dict()}
+    net.layer1.append(added := nn.Sequential(nn.PReLU(), nn.BatchNorm2d(32), nn.Conv2d(32, 32, 1)))
     frozen = freeze_early_stages(nn.Sequential(net), 2, pretrained)
     assert all(weight.requires_grad for weight in added.parameters()) and added[1] not in frozen
     assert not any(weight.requires_grad for weight in net.layer2.parameters()) and net.bn1 in frozen

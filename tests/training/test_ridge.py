@@ -4,8 +4,9 @@ import torch
 from sklearn.linear_model import Ridge
 from torch import nn
 
+from orchestrator.study.recipe import RIDGE_PENALTY
 from orchestrator.training.inputs import Features
-from orchestrator.training.ridge import PENALTY, Standardize, fit_head
+from orchestrator.training.ridge import Standardize, fit_head
 from tests.toys import CPU, finish, toy_job
 
 
@@ -20,7 +21,7 @@ def test_it_is_scikit_learns_ridge_regression(tmp_path, width, views, weights):
     fit_head(head, Features(file, [file] * views, CPU), rows, labels, torch.tensor(weights))
     standard, each = head[0](torch.from_numpy(plain)).numpy(), np.array(weights)[labels]
     assert standard[rows].std(0) == pytest.approx(1, abs=0.03)
-    theirs = Ridge(PENALTY * width).fit(standard[rows], np.eye(3)[labels], each / each.mean())
+    theirs = Ridge(RIDGE_PENALTY * width).fit(standard[rows], np.eye(3)[labels], each / each.mean())
     ours = head(torch.from_numpy(plain)).detach().numpy() / (6 + np.log(3))
     np.testing.assert_allclose(ours, theirs.predict(standard), atol=1e-4)
 

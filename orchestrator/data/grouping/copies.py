@@ -52,17 +52,17 @@ def find_copies(photos: Photos, thumbnails: np.ndarray, rows: np.ndarray) -> np.
     return np.load(cached("copies", name, build))[inverse]
 
 
-def has_copy(signatures: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Which of the images with these signatures are copies of one of the others."""
-    thumbnails = thumbnails_of(np.concatenate([signatures, among]))
+def originals(signatures: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """For each of the images with these signatures, the row in `among` of one that it is a copy of, or -1."""
+    thumbnails = thumbnails_of(np.concatenate([among, signatures]))
 
     def confirm(pairs: np.ndarray) -> np.ndarray:
         first = thumbnails[pairs[:, 0]]
         gaps, _ = _gaps(first, _aligned(first, thumbnails[pairs[:, 1]])[1], SIGNATURE_EDGE_ALLOWANCE)
         return gaps <= MAX_SIGNATURE_GAP
 
-    families = _families(thumbnails, np.arange(len(thumbnails)), confirm)
-    return np.isin(families[: len(signatures)], families[len(signatures) :])
+    lowest = _families(thumbnails, np.arange(len(thumbnails)), confirm)[len(among) :]
+    return np.where(lowest < len(among), lowest, -1)
 
 
 def components(total: int, pairs: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import PurePosixPath
 
-from orchestrator.data.sources.listing import Entry, part_named
+from orchestrator.data.sources.listing import PARTS, Entry, part_named
 from orchestrator.data.sources.selection import group_in
 
 MIN_GROUPS = 4
@@ -59,14 +59,27 @@ def variant_note(entries: list[Entry], alike: Namesakes, apart: list[int]) -> st
     )
 
 
-def variants(entries: list[Entry], apart: list[int]) -> list[Namesakes]:
+def variants(entries: list[Entry], apart: list[int], pooled: bool) -> list[Namesakes]:
     """The namesakes that are joined without being asked for."""
     endings = _by_class(entries, ENDING, _numbering(entries))
     # Roboflow splits before it augments, so its namesakes in two parts are two photos.
     exports = _by_class(entries, ROBOFLOW, lambda entry: entry.part)
     few = (rows for rows in chain(*filter(_tells_leaves, endings)) if len(rows) <= MOST_ENDINGS)
+    if not pooled:
+        few = (each for rows in few for each in _within_parts(entries, rows))
     found = [_unjoined(ROBOFLOW, chain(*exports), apart), _unjoined(ENDING, few, apart)]
     return [each for each in found if each.sets]
+
+
+def _within_parts(entries: list[Entry], rows: list[int]) -> list[list[int]]:
+    """Namesakes by given part, unless one has the bare name.
+
+    A join across parts costs images, and `20240401_01` and `20240401_02` may share nothing but a date.
+    """
+    names = [_name(entries[row]) for row in rows]
+    if any(name.rpartition(".")[0] == re.sub(VARIANTS[ENDING], r"\1", name) for name in names):
+        return [rows]
+    return [[row for row in rows if entries[row].part == part] for part in ("", *PARTS)]
 
 
 def _namesakes(entries: list[Entry], apart: list[int], shared: str) -> Namesakes:

@@ -42,6 +42,7 @@ BATCH_WORDS = (
 )
 BESIDE = re.compile(rf"({BESIDE_WORDS})s?")
 BATCH = re.compile(rf"({BESIDE_WORDS}|{BATCH_WORDS})s?")
+DERIVED = re.compile(r"(?i)(?:^|[\W_])(mask|annotation|thumb|thumbnail)s?$")
 HEALTHY = re.compile(r"(?<![a-z])healthy")
 MOST_READINGS = 6
 
@@ -62,7 +63,13 @@ def read_folders(paths: list[str], name: str) -> Listing:
     """The likeliest reading of the images under a folder called `name`. `doubt` says if there are others."""
     top = _tree(paths, name)
     top = _colour_folder(top) or top
-    return _listing(list(_entries(_unwrapped(top))), list(top.everything()))
+    entries = list(_entries(_unwrapped(top)))
+    return _listing([entry for entry in entries if not _is_derived(entry)] or entries, list(top.everything()))
+
+
+def _is_derived(entry: Entry) -> bool:
+    """Whether it lies in a folder such as `rust/masks` or `train_masks/rust`, and so is no photo of its own."""
+    return any(DERIVED.search(step) for step in entry.path.split("/")[:-1] if step != entry.label)
 
 
 def read_layout(paths: list[str], layout: str, encoding: str | None = None) -> Listing:
@@ -129,7 +136,7 @@ def _other_data_sets(listing: Listing) -> list[str]:
 
 def is_batch(name: str) -> bool:
     """Whether the folder is named for when, where or how its photos were taken."""
-    return _only(BATCH, name) or bool(re.search(r"\d{4}", name))
+    return _only(BATCH, f"date {name}" if re.search(r"\d{4}", name) else name)
 
 
 def _is_beside(name: str) -> bool:
@@ -258,7 +265,7 @@ def _unwrapped(folder: Folder, classes: Collection[str] = ()) -> Folder:
     """Step through folders that hold just one other, down to where the classes or parts are."""
     while len(folder.children) == 1:
         (child,) = folder.children.values()
-        if not child.children or child.name.casefold() in classes:
+        if not child.children or folded(child.name) in classes:
             break
         folder = child
     return folder
@@ -301,8 +308,8 @@ def _parts_of_classes(parts: list[Folder]) -> Iterator[Entry]:
     for part in sorted(parts, key=lambda folder: part_named(folder.name) != "train"):
         inside = list(_unwrapped(part, classes).children.values())
         # `test/test/1.jpg` and `test/images/1.jpg` are how competitions ship photos without labels.
-        if classes and len(inside) == 1 and inside[0].name.casefold() not in classes:
+        if classes and len(inside) == 1 and folded(inside[0].name) not in classes:
             continue
         for folder in inside:
-            classes.add(folder.name.casefold())
+            classes.add(folded(folder.name))
             yield from (Entry(path, folder.name, part_named(part.name)) for path in folder.everything())

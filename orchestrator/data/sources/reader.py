@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -35,6 +36,8 @@ UNREAD_SUFFIXES = (
     ".tar",
     ".gz",
 )
+
+SUBMISSION = re.compile(r"(?i)(?:^|sample|[\W_])submission")
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ def _table(file: Path, spec: DataSpec) -> Listing:
 
 
 def _index(root: Path, paths: list[str], spec: DataSpec) -> ImageIndex:
-    return ImageIndex(list(filter(is_image, paths)), lambda path: (root / path).is_file(), spec.encoding)
+    return ImageIndex(list(filter(is_image, paths)), root, spec.encoding)
 
 
 def _folder(folder: Path, spec: DataSpec) -> Listing:
@@ -147,7 +150,7 @@ def _zip(file: Path, spec: DataSpec, unpack: bool) -> Listing:
             file.stem,
             paths,
             archive.read,
-            lambda: ImageIndex(images, lambda _: False),
+            lambda: ImageIndex(images, None),
             archive.has_legacy_names,
         )
         listing = _read(contents, spec)
@@ -203,9 +206,7 @@ def _read(contents: Contents, spec: DataSpec) -> Listing:
 
 def _from_tables(contents: Contents, spec: DataSpec, labels: dict[str, str]) -> Listing | None:
     """What the tables among the files say, or None if there is none that could hold labels."""
-    names = [
-        path for path in contents.paths if is_table(path) and "submission" not in Path(path).name.lower()
-    ]
+    names = [path for path in contents.paths if is_table(path) and not SUBMISSION.search(Path(path).name)]
     if spec.tables:
         names = sorted({name for pattern in spec.tables for name in _matching(contents.paths, pattern)})
     if not names:

@@ -6,10 +6,11 @@ import json
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
+from pathlib import Path
 
 from orchestrator.data.sources.files import is_image, is_own_output
 from orchestrator.data.sources.listing import PARTS, decoded, folded, is_legacy, part_named
@@ -44,8 +45,9 @@ class UnclearColumn(UserError):
 class ImageIndex:
     """Finds the file that a cell names: by path or bare name, with or without extension, in any case."""
 
-    def __init__(self, paths: list[str], exists: Callable[[str], bool], encoding: str | None = None) -> None:
-        self.paths, self.exists = set(paths), exists
+    def __init__(self, paths: list[str], root: Path | None, encoding: str | None = None) -> None:
+        """`root` is the folder that the paths start from, unless they are in a zip."""
+        self.paths, self.root = set(paths), root
         self.by_name = defaultdict(list)
         for path in paths:
             text = folded(decoded(path, encoding))
@@ -55,6 +57,7 @@ class ImageIndex:
     def find(self, cell: str, folder: str = "") -> list[str]:
         """The files that fit, looking first in `folder`, where the table lies."""
         wanted = posixpath.normpath(cell.replace("\\", "/"))
+        wanted = wanted.removeprefix(f"{self.root}/") if self.root else wanted
         for path in (posixpath.normpath(posixpath.join(folder, wanted)), wanted) if folder else (wanted,):
             if path in self.paths:
                 return [path]
@@ -62,7 +65,8 @@ class ImageIndex:
             wanted.startswith(("../", "/"))
             and is_image(wanted)
             and not is_own_output(wanted)
-            and self.exists(wanted)
+            and self.root
+            and (self.root / wanted).is_file()
         ):
             return [wanted]
         tail = "/" + folded(wanted).replace("../", "")
