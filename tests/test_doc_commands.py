@@ -15,10 +15,15 @@ from tests.toys import run, write_images
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-# These need a cluster or serve until they are stopped, and have tests of their own.
-ELSEWHERE = re.compile("orchestrate (launch|ui) |--address")
+# These need a cluster or a download, or serve until they are stopped, and have tests of their own.
+ELSEWHERE = re.compile("orchestrate (launch|ui) |--address|--labels")
 SMALL = (
     "--set train.model=test_resnet --set train.init=scratch --set train.image_size=32 --set train.epochs=1"
+)
+
+# For the pages whose studies freeze a pretrained network.
+OWN = dict.fromkeys(
+    ("README", "first-model", "compare-methods", "papers", "gpus-and-clusters"), " --set train.freeze=false"
 )
 
 
@@ -68,18 +73,34 @@ def shell(line, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["README", "data", "results", "model", "papers", "study-file"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "README",
+        "first-model",
+        "compare-methods",
+        "own-network",
+        "papers",
+        "gpus-and-clusters",
+        "field",
+        "data",
+        "results",
+        "model",
+    ],
+)
 def test_the_page_can_be_followed(desk, name):
     """Studies are cut down to a tiny network, which needs no download."""
     (page,) = [page for page in PAGES if page.stem == name]
     (desk / "study.yaml").unlink(missing_ok=True)
+    if name in ("compare-methods", "gpus-and-clusters"):
+        (desk / "study.yaml").write_text(blocks(ROOT / "docs/guides/compare-methods.md", "yaml")[0])
     for line in commands(page):
         if line.startswith("orchestrate sweep") and "--dry-run" not in line:
-            line += f" {SMALL} --set train.preprocess=color --set trials=1 --set repeats=1"
+            small = SMALL.replace("train.model=", "train.model.backbone=") if "attention" in line else SMALL
+            line += f" {small} --set trials=1 --set repeats=1" + OWN.get(name, "")
         if not ELSEWHERE.search(line):
             shell(line, desk)
     for code in blocks(page, "python"):
-        code = code.replace('sweep("study.yaml")', 'sweep("runs/my-photos/study.yaml")')
         shell(shlex.join(["python", "-c", code]), desk)
 
 
