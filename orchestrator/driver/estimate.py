@@ -30,7 +30,8 @@ SMALL = {"image_size": 128, "epochs": 8, "trials": 4, "repeats": 3, "per_class":
 @on_stdout()
 def print_estimate(plan: Plan) -> float:
     """Time a few steps of each network, and print each arm's time as soon as it is known. Returns the total."""
-    slots, seconds, once = plan.capacity.slots, {}, {}
+    slots, seconds = plan.capacity.slots, {}
+    once: dict[object, float] = {}
     with _pace_measurer(plan) as measure:
         for arm, specs in plan.arms:
             paces = [(spec, measure(_typical(plan, arm, spec), **spec.code)) for spec in specs]

@@ -8,7 +8,7 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from shutil import copyfile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -128,7 +128,8 @@ def _write(graph: _Graph, saved: SavedModel, file: Path) -> None:
         raise UserError(f"torch cannot export {saved.recipe.model} to ONNX ({cause}).") from None
     assert program
     written = program.model.graph
-    for part in (written, *written.all_nodes(), *written.initializers.values()):
+    parts: list[Any] = [written, *written.all_nodes(), *written.initializers.values()]
+    for part in parts:
         part.metadata_props.clear()  # Notes for debugging, with the paths of this machine.
     program.model.metadata_props.update(metadata(saved))
     program.save(file, external_data=False)

@@ -56,8 +56,9 @@ class TrialController:
         waiting = {trial.id for trial in queue.waiting}
         for trial in (trial for state in queue.states for trial in state.trials):
             if dropped := trial.externals.keys() - self.external.keys():
-                for held in (trial.scores, trial.externals, *trial.pooled.values()):
-                    for name in dropped:
+                for name in dropped:
+                    del trial.externals[name]
+                    for held in (trial.scores, *trial.pooled.values()):
                         held.pop(name, None)
                 ledger.save(trial)
         for trial in ledger.trials():
@@ -164,13 +165,15 @@ class TrialController:
                     for name, found in trial.scores.items()
                     if name.startswith("external_")
                 },
-                images=origins and origins.images,
+                images=origins.images if origins else None,
                 credit=catalogue.credit,
                 synthetic=catalogue.synthetic,
                 licence=origins.licence if origins else "",
                 smoke=self.smoke,
             )
-            familiarity = origins and fit_familiarity(origins.descriptors, catalogue.groups[origins.rows])
+            familiarity = (
+                fit_familiarity(origins.descriptors, catalogue.groups[origins.rows]) if origins else None
+            )
             write_model(model_folder(self.ledger.folder, trial), card, outcome.model, familiarity)
 
     def _release(self, state: ArmState, trial: Trial) -> None:

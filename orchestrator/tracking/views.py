@@ -60,9 +60,9 @@ def describe_study(tracker: Tracker, study: StudyRecord, holder: StoredRun, mode
         run = tracker.arm_run(arm)
         tracker.set_tags(run, description(run.tags, " · ".join(own + links)))
     for arm in study.superseded_arms:
-        if run := tracker.runs.get(f"arm {arm.id}"):
+        if old := tracker.runs.get(f"arm {arm.id}"):
             text = f"**Superseded.** The study was last run without this arm. {links[-1]}"
-            tracker.set_tags(run, description(run.tags, text))
+            tracker.set_tags(old, description(old.tags, text))
 
 
 def description(tags: Mapping[str, str], markdown: str) -> dict[str, str]:
