@@ -61,15 +61,14 @@ def output_folder(study: Study, out: str | Path | None) -> Path:
 
 def check_study(written: Document, out: Path, shortlist: Shortlist | None = None) -> CheckedStudy:
     """Read a study under the defaults of its output folder, and try each of its networks."""
-    defaults = Defaults()
+    stored = None
     if (out / FILE).is_file():
         with open_ledger(out) as ledger:
-            defaults = ledger.defaults()
-    study = read_study(written, defaults)
-    drafts = expand(
-        study, written, defaults
-    )  # Mistakes in the file come before a slow listing of the images.
+            stored = ledger.defaults() if ledger.description() else None
+    study = read_study(written, stored)
+    drafts = expand(study, written, stored)  # Mistakes in the file come before a slow listing of the images.
     images, classes, has_parts = count_images(study.data)
+    defaults = stored or Defaults.for_size(images)
     if shortlist and not defaults.backbones and any(arm.screened for arm in drafts):
         defaults = defaults.model_copy(update={"backbones": shortlist(images)})
     # Format 1 left the overrides that `--set` had made idle in the study file of an output folder.

@@ -12,6 +12,7 @@ from orchestrator.study.recipe import Recipe, ResolvedRecipe, Settings
 from orchestrator.study.schema import Study
 
 PINNED_KEYS = ("repeats", "final_fit", "metric", "sampler", "pruner", "seed")
+MANY_IMAGES = 2000
 
 
 class Defaults(Settings):
@@ -41,6 +42,13 @@ class Defaults(Settings):
     """Whether a search begins with the default recipe."""
     backbones: tuple[str, ...] = ()
     """What `model: auto` screens. It is fitted to the hardware on which a folder first uses it."""
+
+    @classmethod
+    def for_size(cls, images: int) -> Self:
+        """A new folder's. A faster head and label smoothing cost points on small sets, and gain them on large ones."""
+        if images < MANY_IMAGES:
+            return cls()
+        return cls(recipe=cls().recipe.replace(label_smoothing=0.1), head_lr_scale=10.0)
 
     def for_data(self, has_parts: bool) -> Self:
         """Data that comes in parts is split as given."""

@@ -190,7 +190,7 @@ class Recipe(Settings):
     lr: Positive | None = None
     """The learning rate. By default it follows what is trained."""
     head_lr_scale: Positive | None = None
-    """The rate of the new layers, as a multiple of `lr`."""
+    """The new layers' rate, as a multiple of `lr`. By default 1, or 10 when fine-tuning on 2,000 images or more."""
     momentum: Share = 0.9
     """SGD's momentum, or Adam's first beta."""
     weight_decay: Amount | None = None
@@ -202,7 +202,7 @@ class Recipe(Settings):
     l2: Amount = 0.0
     """A penalty on the squares of the head's weights."""
     label_smoothing: Share = 0.1
-    """The share of each label that is spread over all classes."""
+    """The share of each label that is spread over all classes. From 2,000 images on, the default is 0.1."""
     average: bool = True
     """Validate and save a running average of the weights."""
     precision: Annotated[Literal["mixed", "full"], Word] = "mixed"

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -119,7 +120,22 @@ def test_tune_takes_plain_workers_survives_a_lost_result_and_forgets_ended_trial
     assert len(errors) == 1 and len(kept) == 8 and max(kept) <= 2
 
 
-def test_a_dead_process_is_named(instance):
-    assert ray_internals.dead_processes() == []
+KILLS_ITS_RAYLET = """
+import os
+from tests.runtime.test_ray_internals import eventually, local_ray, processes, ray_internals
+with local_ray(1, 0):
+    print(ray_internals.dead_processes(), flush=True)
     processes("raylet/raylet")[0].kill()
-    assert eventually(lambda: ray_internals.dead_processes() == ["raylet"])
+    print(eventually(ray_internals.dead_processes), flush=True)
+    os._exit(0)
+"""
+
+
+def test_a_dead_process_is_named(tmp_path):
+    """In a process of its own, which Ray may end once the raylet is gone."""
+    (script := tmp_path / "script.py").write_text(KILLS_ITS_RAYLET)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    done = subprocess.run(
+        [sys.executable, script], capture_output=True, text=True, env=environment, timeout=120
+    )
+    assert done.stdout.splitlines() == ["[]", "['raylet']"], done.stderr

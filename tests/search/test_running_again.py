@@ -283,3 +283,16 @@ def test_a_setting_that_was_added_since_leaves_stored_arms_as_they_are(toy_image
         db.execute("UPDATE study SET value = json_remove(value, '$.recipe.l2', '$.train.l2')")
     assert ran(toy_study(toy_images), tmp_path) == []
     assert ran(toy_study(toy_images, {"l2": 1}), tmp_path) == [("repeat", 0)]
+
+
+def test_the_defaults_follow_the_size_that_the_data_had_at_first(
+    toy_images, toy_weights, tmp_path, monkeypatch
+):
+    def chosen(out):
+        study = toy_study(toy_images, {"init": "transfer", "weights": toy_weights})
+        results, jobs = sweep_here(study, tmp_path / out, by_dropout)
+        return *results.trials.loc[0, ["label_smoothing", "head_lr_scale"]], len(jobs)
+
+    assert chosen("small") == (0, 1, 1)
+    monkeypatch.setattr("orchestrator.study.defaults.MANY_IMAGES", 60)
+    assert (chosen("small"), chosen("large")) == ((0, 1, 0), (0.1, 10, 1))
