@@ -52,6 +52,7 @@ def write_study(home):
         "train": train | {"augment": "none"},
         "arms": {"With CBAM": {"model.attention": "cbam", "loss.scale": 2}},
         "repeats": REPEATS,
+        "final_fit": False,
         "resources": {"cpus": 1},
     }
     (home / "study.yaml").write_text(as_yaml(study))
