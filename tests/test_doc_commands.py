@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These need a cluster or a download, or serve until they are stopped, and have tests of their own.
 ELSEWHERE = re.compile("orchestrate (launch|ui) |--address|--labels")
 SMALL = (
-    "--set train.model=test_resnet --set train.init=scratch --set train.image_size=32 --set train.epochs=1"
+    "--set train.model=test_resnet --set train.init=scratch --set train.image_size=64 --set train.epochs=1"
 )
 
 # For the pages whose studies freeze a pretrained network.

@@ -225,6 +225,7 @@ def test_the_saved_model_and_the_report_stand_without_the_source(folder):
     assert rows(False) == [base, by_name, cbam, poly]
     assert (base["arm"], base["difference"]) == ("<Base>", None)
     assert cbam["changes"] == "model.attention=cbam, model.reduction searched"
+    assert "loss=mine.py:poly" in poly["changes"]
     assert poly["difference"] == pytest.approx(poly["test accuracy"] - base["test accuracy"])
     assert base["parameters"] == by_name["parameters"] < poly["parameters"]
     assert base["GFLOPs"] == by_name["GFLOPs"] < poly["GFLOPs"]

@@ -15,6 +15,7 @@ from orchestrator.report.evidence import Evidence
 from orchestrator.report.score_tables import difference_cells, difference_columns, how_paired
 from orchestrator.report.table import COUNT, Column, Table
 from orchestrator.study.arms import NAMED
+from orchestrator.study.code import CodeRef
 from orchestrator.study.recipe import shown
 
 COSTS = ".costs.json"
@@ -66,7 +67,9 @@ def ablation_table(evidence: Evidence, trust_code: bool) -> Table:
 
 
 def _changes(changes: dict[str, Any]) -> str:
-    fixed = [f"{name}={shown(value)}" for name, value in changes.items() if name != "search"]
+    """A function is named by its file alone, since the output folder keeps that under a digest."""
+    values = {name: Path(value).name if CodeRef.parse(value) else value for name, value in changes.items()}
+    fixed = [f"{name}={shown(value)}" for name, value in values.items() if name != "search"]
     return ", ".join(fixed + [f"{name} searched" for name in changes.get("search", ())]) or "none"
 
 
