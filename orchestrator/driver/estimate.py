@@ -36,13 +36,15 @@ def print_estimate(plan: Plan) -> float:
         for arm, specs in plan.arms:
             paces = [(spec, measure(_typical(plan, arm, spec), **spec.code)) for spec in specs]
             seconds[arm.name] = _arm_seconds(plan, arm, paces)
+            before = sum(once.values())  # Features count for the first arm that needs them.
             # The test images are run once more, in full precision.
             once |= {
                 spec.feature_set: plan.images * pace.features * (1.4 + spec.recipe.stored_views)
                 for spec, pace in paces
                 if spec.recipe.freeze
             }
-            say(f"{duration(sum(seconds[arm.name][False]) / slots):>10}  {arm.name}")
+            own = sum(seconds[arm.name][False]) + sum(once.values()) - before
+            say(f"{duration(own / slots):>10}  {arm.name}")
     shared = [trial for each in seconds.values() for trial in each[False]]
     # Workers stand idle while the last trials run, and any arm may be the winner.
     total = (sum(shared) + sum(once.values()) + (slots - 1) * fmean(shared) / 2) / slots
