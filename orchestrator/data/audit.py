@@ -11,7 +11,7 @@ from orchestrator.data.background import background_test
 from orchestrator.data.catalogue import catalogue_of, guess_notes, how_grouped, refusals
 from orchestrator.data.grouping.contact_sheet import contact_sheet
 from orchestrator.data.sources.listing import NO_LABEL, PARTS
-from orchestrator.data.splits import split
+from orchestrator.data.splits import coverage_notes, split
 from orchestrator.data.survey import Survey, survey
 from orchestrator.errors import UserError
 from orchestrator.study.cohort import Cohort
@@ -28,6 +28,7 @@ def audit(spec: DataSpec) -> dict[str, Any]:
     classes = _classes(found)
     counts = [row["images"] for row in classes.values() if row["images"]]
     group_sizes = np.bincount(found.groups, minlength=1)
+    split_notes, reasons = _try_split(found)
     return {
         "name": found.listing.name,
         "synthetic": found.listing.synthetic,
@@ -55,8 +56,8 @@ def audit(spec: DataSpec) -> dict[str, Any]:
         "contact_sheet": _contact_sheet(found),
         "group_hints": [asdict(hint) for hint in found.hints()],
         "background": background_test(found),
-        "notes": found.listing.notes + guess_notes(found) + found.variant_notes(),
-        "refusals": refusals(found) or _split_refusals(found),
+        "notes": found.listing.notes + guess_notes(found) + found.variant_notes() + split_notes,
+        "refusals": reasons,
     }
 
 
@@ -125,12 +126,16 @@ def _contact_sheet(found: Survey) -> str | None:
     )
 
 
-def _split_refusals(found: Survey) -> list[str]:
+def _try_split(found: Survey) -> tuple[list[str], list[str]]:
+    """The notes on the default split, and why a sweep would stop."""
+    if reasons := refusals(found):
+        return [], reasons
     try:
-        split(catalogue_of(found), Cohort("given") if found.has_parts else Cohort(), seed=0, draw=0)
+        images = catalogue_of(found)
+        parts = split(images, Cohort("given") if found.has_parts else Cohort(), seed=0, draw=0)
     except UserError as error:
-        return [str(error)]
-    return []
+        return [], [str(error)]
+    return coverage_notes(images, [parts]), []
 
 
 def _class_table(findings: dict[str, Any]) -> Iterator[str]:

@@ -98,6 +98,14 @@ def test_variants_in_two_given_parts_straddle_unless_the_names_start_again(tmp_p
     assert [item.path for item in read(tmp_path).excluded] == left_out
 
 
+def test_a_class_that_a_given_part_lacks_is_noted(tmp_path):
+    train = [f"train/{name}/{name}-{letter}.jpg" for name in ("healthy", "rust") for letter in "abcde"]
+    write(tmp_path, [*train, "test/healthy/z.jpg"])
+    assert (
+        "The test part has no image of rust, which is therefore not tested." in audit(spec(tmp_path))["notes"]
+    )
+
+
 def test_a_shared_date_costs_no_image(tmp_path):
     days = [
         f"{name}/20240{month}0{day}" for month, name in enumerate(("rust", "healthy"), 4) for day in "12345"
