@@ -102,7 +102,8 @@ def test_a_class_that_a_given_part_lacks_is_noted(tmp_path):
     train = [f"train/{name}/{name}-{letter}.jpg" for name in ("healthy", "rust") for letter in "abcde"]
     write(tmp_path, [*train, "test/healthy/z.jpg"])
     assert (
-        "The test part has no image of rust, which is therefore not tested." in audit(spec(tmp_path))["notes"]
+        "The test part has no image of 'rust', which is therefore not tested."
+        in audit(spec(tmp_path))["notes"]
     )
 
 
