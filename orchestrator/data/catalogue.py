@@ -106,14 +106,14 @@ def catalogue_of(found: Survey) -> Catalogue:
         synthetic=found.listing.synthetic,
         credit=found.listing.credit,
         classes=tuple(found.classes),
-        paths=[_shared(found.entries[row].path) for row in rows],
+        paths=[shared_path(found.entries[row].path) for row in rows],
         files=[found.files[row] for row in rows],
         digests=[digest.decode() for digest in digests[order].tolist()],
         labels=found.labels[order],
         groups=_numbered(found.groups[order]),
         given=np.array(PARTS)[found.parts[order]] if found.has_parts else None,
         known_leaf_share=float(found.known_leaf[order].mean()),
-        excluded=[item._replace(path=_shared(item.path)) for item in exclusions(found)],
+        excluded=[item._replace(path=shared_path(item.path)) for item in exclusions(found)],
         notes=list(map(without_home, _notes(found))),
         reduced=found.reduced,
         signatures=found.records["signature"][found.rows[order]],
@@ -240,7 +240,7 @@ def guess_notes(found: Survey) -> list[str]:
     return notes
 
 
-def _shared(path: str) -> str:
+def shared_path(path: str) -> str:
     """As the results name an image. A table may give absolute paths."""
     return without_home(path) if path.startswith("/") else path
 

@@ -1,6 +1,8 @@
 """A run's images and their splits, carried over from the folder's earlier runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -98,7 +100,7 @@ def _carried_over(
     """The part that each of these images last had in each split."""
     carried: dict[SplitKey, Split] = {}
     for name, splits in history.items():
-        rows = _earlier_rows(images, records[name], ledger.signatures(name))
+        rows = _earlier_rows(images, records[name], partial(ledger.signatures, name))
         for key, split in splits.items():
             before = carried[key].parts if key in carried else NEW
             carried[key] = Split(np.where(rows == NEW, before, split.parts[rows]))
@@ -121,7 +123,9 @@ def _without_late_guesses(images: Catalogue, recorded: dict[SplitKey, Split]) ->
     return replace(images, groups=components(len(images), np.concatenate(pairs)))
 
 
-def _earlier_rows(images: Catalogue, earlier: ImageRecords, signatures: np.ndarray | None) -> np.ndarray:
+def _earlier_rows(
+    images: Catalogue, earlier: ImageRecords, load_signatures: Callable[[], np.ndarray | None]
+) -> np.ndarray:
     """Each image's row in an earlier record, by its bytes.
 
     One that has taken the place of an image that is gone is known by its picture, as after it was converted, or
@@ -131,7 +135,7 @@ def _earlier_rows(images: Catalogue, earlier: ImageRecords, signatures: np.ndarr
     rows = np.array([by_digest.get(digest, NEW) for digest in images.digests])
     gone = np.flatnonzero([digest not in present for digest in earlier.digests])
     new = np.flatnonzero(rows == NEW)
-    if len(gone) and len(new) and signatures is not None and len(signatures):
+    if len(gone) and len(new) and (signatures := load_signatures()) is not None and len(signatures):
         found = originals(images.signatures[new], among=signatures[gone])
         rows[new[found >= 0]] = gone[found[found >= 0]]
     by_path = {earlier.paths[row].rsplit(".", 1)[0]: row for row in gone}

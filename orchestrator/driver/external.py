@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from orchestrator.data.catalogue import Catalogue
+from orchestrator.data.catalogue import Catalogue, shared_path
 from orchestrator.data.overlap import known_images, match_classes
 from orchestrator.data.survey import survey
 from orchestrator.errors import UserError
-from orchestrator.files import without_home
 from orchestrator.hashing import key_of
 from orchestrator.ledger.records import ExternalRecord
 from orchestrator.study.source import DataSpec
@@ -51,7 +50,7 @@ def external_sets(specs: dict[str, DataSpec], own: Catalogue, per_class: int | N
             + int(found.doubly_labelled.sum()),
         }
         notes = [f"Left out {counted(count, 'image')} {why}." for why, count in left_out.items() if count]
-        paths = [without_home(found.entries[row].path) for row in kept]
+        paths = [shared_path(found.entries[row].path) for row in kept]
         kept_digests = [digests[row] for row in kept]
         rows[f"external_{name}"] = len(images) + np.arange(len(kept))
         records[f"external_{name}"] = ExternalRecord(
