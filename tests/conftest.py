@@ -6,6 +6,7 @@ from hypothesis import settings
 
 os.environ["OMP_NUM_THREADS"] = "1"  # At toy size, more threads only wait for each other.
 
+pytest.register_assert_rewrite("tests.sweeps.watching")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import batched
 from typing import Any
@@ -40,6 +40,8 @@ class StoredRun:
     tags: dict[str, str]
     params: dict[str, str] = field(default_factory=dict)
     metrics: set[str] = field(default_factory=set)
+    curve_end: tuple[int, int] = (0, 0)
+    """Its last epoch, and when that ended. After a write that was cut short, this is ahead of the tags."""
 
 
 class Tracker:
@@ -95,10 +97,11 @@ class Tracker:
         run = self._run(key, tags, trial.started)
         curves = [
             Metric(name, value, _ms(epoch.ended), epoch.epoch)
-            for epoch in safe[_curve_end(run)[0] :]
+            for epoch in safe[int(run.tags.get(CURVE_TAG, "0").split()[0]) :]
             for name, value in (epoch_scores(epoch) | {"lr": epoch.lr, "seconds": epoch.seconds}).items()
         ]
         self._write(run, tags, curves + final_metrics(trial), params, trial.ended)
+        run.curve_end = max(run.curve_end, _curve_end(curves))
 
     def find_runs(self) -> None:
         """Read the study's runs, and delete the twins that a request makes when it is sent again."""
@@ -112,7 +115,8 @@ class Tracker:
             tags = dict(run.data.tags)
             if tags.get(STATUS_TAG, run.info.status) != run.info.status:
                 tags[STATUS_TAG] = "cut short"
-            self.runs[key] = StoredRun(run.info.run_id, tags, dict(run.data.params), set(run.data.metrics))
+            held = dict(run.data.params), set(run.data.metrics), _curve_end(run.data.to_proto().metrics)
+            self.runs[key] = StoredRun(run.info.run_id, tags, *held)
 
     def has_ended(self, trial: Trial) -> bool:
         """Whether MLflow holds the trial's final state. A failed trial may yet be run again."""
@@ -245,16 +249,14 @@ def _contradicts(run: StoredRun, trial: Trial, params: dict[str, str]) -> bool:
 
     MLflow can change neither, so such a run makes way for a new one.
     """
-    count, ended = _curve_end(run)
-    if count and [str(epoch.ended) for epoch in trial.epochs[count - 1 : count]] != [ended]:
+    count, ended = run.curve_end
+    if count and [_ms(epoch.ended) for epoch in trial.epochs[count - 1 : count]] != [ended]:
         return True
     return any(run.params.get(name, value) != value for name, value in params.items())
 
 
-def _curve_end(run: StoredRun) -> tuple[int, str]:
-    """How many epochs the run holds, and when the last of them ended."""
-    count, ended = run.tags.get(CURVE_TAG, "0 0").split()
-    return int(count), ended
+def _curve_end(points: Iterable[Metric]) -> tuple[int, int]:
+    return max(((point.step, point.timestamp) for point in points if point.key == "seconds"), default=(0, 0))
 
 
 def _texts(values: dict[str, Any]) -> dict[str, str]:

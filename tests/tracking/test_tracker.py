@@ -90,6 +90,27 @@ def test_a_retried_trial_keeps_nothing_of_its_failure(tmp_path):
     assert runs["#2 repeat · default"].data.params["micro_batch"] == "32"
 
 
+@pytest.mark.parametrize("started_again", [False, True])
+def test_a_write_that_a_kill_cut_short_leaves_no_stray_point(tmp_path, started_again):
+    study = made_up(tmp_path)
+    trial, tracker = study.trials[0], Tracker(study)
+    trial.safe_epochs = len(trial.epochs)
+    log_batch = tracker.client.log_batch
+
+    def without_tags(run, metrics, *_):
+        log_batch(run, metrics)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(tracker.client, "log_batch", without_tags), pytest.raises(KeyboardInterrupt):
+        tracker.sync_trial(trial)
+    if started_again:
+        trial.epochs = [replace(epoch, ended=epoch.ended + 60, seconds=7.0) for epoch in trial.epochs]
+    run = synced(study)["#1 repeat · default"].info.run_id
+    points = sorted((point.step, point.value) for point in tracker.client.get_metric_history(run, "seconds"))
+    assert points == [(epoch.epoch, epoch.seconds) for epoch in trial.epochs]
+    assert (run != tracker.runs["trial 1"].id) == started_again
+
+
 def test_ui_upgrades_a_store_of_the_first_release(tmp_path, capsys):
     shutil.unpack_archive(Path(__file__).parents[1] / "formats/v1.tar.xz", tmp_path, filter="data")
     out = tmp_path / "out"
