@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 LONG_SECONDS = 12 * 3600
 START_AND_REPORT_SECONDS = 20
+PASSES = 1.2
+"""Of a frozen backbone over the plain images. Some are run again, to be tested in full precision or described."""
 SMALL = {"image_size": 128, "epochs": 8, "trials": 4, "repeats": 3, "per_class": 100}
 """Values that still give a usable answer."""
 
@@ -37,11 +39,11 @@ def print_estimate(plan: Plan) -> float:
             paces = [(spec, measure(_typical(plan, arm, spec), **spec.code)) for spec in specs]
             seconds[arm.name] = _arm_seconds(plan, arm, paces)
             before = sum(once.values())  # Features count for the first arm that needs them.
-            # The test images are run once more, in full precision.
             once |= {
-                spec.feature_set: plan.images * pace.features * (1.4 + spec.recipe.stored_views)
-                for spec, pace in paces
-                if spec.recipe.freeze
+                part.feature_set: plan.images * pace.features * (PASSES + part.recipe.stored_views)
+                for spec in specs
+                for part in spec.backbones
+                if (pace := measure(_typical(plan, arm, part), **part.code)).features
             }
             own = sum(seconds[arm.name][False]) + sum(once.values()) - before
             say(f"{duration(own / slots):>10}  {arm.name}")

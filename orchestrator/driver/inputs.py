@@ -46,7 +46,8 @@ def _fetched(specs: list[ModelSpec]) -> tuple[dict[str, str], dict[str, str]]:
     from orchestrator.training.pretrained import fetch
 
     files, missing = {}, {}
-    for key, spec in {spec.weights_key: spec for spec in specs if spec.weights_key}.items():
+    wanted = {part.weights_key: part for spec in specs for part in spec.backbones if part.weights_key}
+    for key, spec in wanted.items():
         try:
             files[key] = spec.weights or fetch(spec.recipe.model, spec.info)
         except Exception as error:  # Each HTTP client on the way has errors of its own.

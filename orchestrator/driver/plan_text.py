@@ -41,7 +41,12 @@ def print_plan(plan: Plan, every_arm: bool = False) -> None:
 
 def _cache_bytes(plan: Plan, images: int) -> float:
     pixels = {(net.info.image_size, net.recipe.preprocess) for net in plan.specs}
-    features = {net.feature_set: _feature_bytes(net) for net in plan.specs if net.recipe.freeze}
+    features = {
+        part.feature_set: _feature_bytes(part)
+        for net in plan.specs
+        for part in net.backbones
+        if net.recipe.freeze
+    }
     return images * (sum(3 * size**2 for size, _ in pixels) + sum(features.values()))
 
 

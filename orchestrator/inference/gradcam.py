@@ -7,6 +7,8 @@ The `multiscale` head reads several maps, and their evidence is added up.
 
 import math
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -23,25 +25,25 @@ class GradCam:
     def __init__(self, saved: SavedModel) -> None:
         """Refuses a network that has no map to show."""
         self._network = saved.network()
-        self._net = cast(Any, self._network.backbone.net)
+        backbone = self._network.backbone.parts[0]
+        self._net = cast(Any, backbone.net)
         self._kept: list[Tensor] = []
-        backbone = self._network.backbone
         with torch.no_grad():
             is_map = (
                 backbone.is_timm and backbone.feature_map(torch.zeros(1, 3, saved.size, saved.size)).ndim == 4
             )
-        self._channels_last = getattr(self._net, "output_fmt", None) == "NHWC"
+        self._channels_last = _has_channels_last(self._net)
         if backbone.multiscale:
-            stages = backbone.stages
-            cast(Any, backbone).stages = lambda images: self._keep_stages(*stages(images), is_map)
+            for part in self._network.backbone.parts:
+                cast(Any, part).stages = partial(self._keep_stages, part.stages, _has_channels_last(part.net))
         elif is_map:
             forward_features = self._net.forward_features
             self._net.forward_features = lambda *args, **kwargs: self._keep_map(
-                forward_features(*args, **kwargs)
+                forward_features(*args, **kwargs), self._channels_last
             )
         elif not backbone.is_timm and (found := _last_map(self._net, backbone, saved.size)):
             layer, self._channels_last = found
-            layer.register_forward_hook(lambda _, __, features: self._keep_map(features))
+            layer.register_forward_hook(lambda _, __, features: self._keep_map(features, self._channels_last))
         elif hasattr(self._net, "num_prefix_tokens") and hasattr(self._net, "blocks"):
             # After the last attention only the class token counts, so the patches are read just before it.
             self._net.blocks[-1].norm1.register_forward_hook(lambda _, __, tokens: self._keep(tokens))
@@ -76,14 +78,17 @@ class GradCam:
         self._kept.append(features.detach().requires_grad_())
         return self._kept[-1].clone()  # The next layer may work in place.
 
-    def _keep_map(self, features: Tensor) -> Tensor:
-        if self._channels_last:
+    def _keep_map(self, features: Tensor, channels_last: bool) -> Tensor:
+        if channels_last:
             return self._keep(features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return self._keep(features)
 
-    def _keep_stages(self, last: Tensor, maps: list[Tensor], is_map: bool) -> tuple[Tensor, list[Tensor]]:
+    def _keep_stages(
+        self, stages: Callable[[Tensor], tuple[Tensor, list[Tensor]]], channels_last: bool, images: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
         """A transformer's last features are its class token's, which has no place."""
-        return self._keep_map(last) if is_map else last, [self._keep(each) for each in maps]
+        last, maps = stages(images)
+        return self._keep_map(last, channels_last) if last.ndim == 4 else last, [self._keep(m) for m in maps]
 
     def _by_place(self, features: Tensor, gradient: Tensor) -> Tensor:
         if features.ndim == 3:
@@ -92,6 +97,10 @@ class GradCam:
         first = self._net.num_prefix_tokens
         patches = features[first:] @ gradient[first:].mean(0)
         return patches.view(math.isqrt(len(patches)), -1)
+
+
+def _has_channels_last(net: nn.Module) -> bool:
+    return getattr(net, "output_fmt", None) == "NHWC"
 
 
 @torch.no_grad()

@@ -98,8 +98,8 @@ def probe_features(images: Catalogue) -> np.ndarray:
     say(f"Checking the labels of {counted(len(images), 'image')} ...")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return features(
-        build(recipe, 2, weights).backbone, recipe, decoded, spec.weights_key, device, cached
-    ).plain
+        build(recipe, 2, weights).backbone.parts, recipe, decoded, spec.weights_key, device, cached
+    ).plain[:]
 
 
 def suspects(described: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> list[Suspect]:

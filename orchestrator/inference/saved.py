@@ -87,7 +87,7 @@ class SavedModel:
 def read_model(folder: Path, trust_code: bool = False) -> SavedModel:
     card = read_card(folder)
     # timm would read a name such as `hf-hub:…` as an order to download.
-    if "model" not in card.recipe.code and not timm.is_model(card.recipe.model):
+    if "model" not in card.recipe.code and not all(map(timm.is_model, card.recipe.backbones)):
         raise unusable_card(folder, f"timm {timm.__version__} has no model '{card.recipe.model}'")
     linked = any((folder / name).resolve() != folder.resolve() / name for name in card.code_files)
     if linked or any(ref.file.as_posix() not in card.code_files for ref in card.recipe.code.values()):

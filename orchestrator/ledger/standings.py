@@ -166,10 +166,15 @@ def fold_standing(arm: ArmRecord, trials: list[Trial], study: Study, fold: int =
 def best_first(explored: list[Trial], study: Study) -> list[Trial]:
     """Later stages first. A pruned trial's recipe is chosen only if all that outlasted it went on to fail."""
     order = list(STAGES.values())
+
+    def strength(trial: Trial) -> tuple[Any, ...]:
+        score, tie_break = trial.best.selection_key(study.metric)
+        # Joined backbones nearly always test better than the luckiest of them, so one has to beat them clearly.
+        margin = trial.best.margin if trial.stage.probes and trial.recipe.backbones[1:] else 0
+        return order.index(trial.stage), trial.status == "complete", score + margin, tie_break
+
     return sorted(
-        (trial for trial in explored if trial.status in ("complete", "pruned")),
-        key=lambda t: (order.index(t.stage), t.status == "complete", t.best.selection_key(study.metric)),
-        reverse=True,
+        (trial for trial in explored if trial.status in ("complete", "pruned")), key=strength, reverse=True
     )
 
 

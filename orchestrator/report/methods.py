@@ -13,7 +13,7 @@ from orchestrator.report.evidence import SMOKE, Evidence
 from orchestrator.report.rows import external_sets, varied_settings
 from orchestrator.report.standings_text import trained_on
 from orchestrator.report.trial_tables import pruning_sentence, screening_stages
-from orchestrator.study.recipe import AUGMENTATIONS, RIDGE_PENALTY, shown
+from orchestrator.study.recipe import AUGMENTATIONS, RIDGE_PENALTY, TEXTURE_CHANNELS, shown
 from orchestrator.terminal import counted, listed
 
 BIBLIOGRAPHY = "references.bib"
@@ -150,7 +150,9 @@ def _training(evidence: Evidence) -> Iterator[str]:
     if ridge := [t for t in trials if t.recipe.freeze and t.recipe.head == "multiscale"]:
         yield (
             f"In {counted(len({t.arm for t in ridge}), 'arm')}, the head read the backbone's pooled output and the "
-            "mean and maximum of its last four stages, standardised. It was fitted by ridge regression on one-hot "
+            "mean and maximum of its last four stages. For a convolutional network it also read the square root of "
+            f"the covariance of up to {TEXTURE_CHANNELS} channels, in each of those stages but the last. All were "
+            "standardised. The head was fitted by ridge regression on one-hot "
             f"labels, with a penalty of {RIDGE_PENALTY} times the number of features, and then trained further."
         )
     arguments = sorted({name for trial in trials for name in trial.recipe.model_extra or ()})
@@ -187,6 +189,11 @@ def _screening(evidence: Evidence) -> Iterator[str]:
                 f"First, {counted(len(models), 'model')} ({listed(models)}){frozen} went through "
                 f"{counted(len(trials), stage.noun)}, judged by validation {evidence.metric.label}."
             )
+            if any(trial.recipe.backbones[1:] for trial in trials):
+                yield (
+                    "A name with + stands for those backbones' features, concatenated. That model was chosen unless "
+                    "a single backbone beat it by two standard errors."
+                )
 
 
 def _search(evidence: Evidence) -> Iterator[str]:

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orchestrator.cache import Build, cache_dir, cached, is_cached
 from orchestrator.hashing import stored_digest
 from orchestrator.runtime.ray_internals import actor_is_dead
-from orchestrator.training.job import Job
+from orchestrator.training.job import Job, Weights, files_of
 
 # Two chunks are in flight at a time, which fits the smallest object store that Ray allows.
 CHUNK_BYTES, IN_FLIGHT = 16 * 2**20, 2
@@ -78,11 +78,11 @@ class _DriverCache:
         self.claims: dict[str, str] = {}
         self.lock = threading.Lock()
 
-    def inputs(self, pixels: Path, weights: str | None) -> list[RemoteFile]:
+    def inputs(self, pixels: Path, weights: Weights) -> list[RemoteFile]:
         files = [RemoteFile.of("pixels", pixels.name, pixels)]
-        if weights:
-            name = stored_digest(weights)[:16] + Path(weights).suffix
-            files.append(RemoteFile.of("weights", name, Path(weights)))
+        for file in files_of(weights):
+            name = stored_digest(file)[:16] + Path(file).suffix
+            files.append(RemoteFile.of("weights", name, Path(file)))
         return files
 
     def claim(self, kind: str, name: str, actor: str) -> RemoteFile | bool:
@@ -132,7 +132,7 @@ class FileClient:
         if self.on_driver_node:
             return job
         pixels, *weights = map(self._fetched, result_of(self.server.inputs.remote(job.pixels, job.weights)))
-        return replace(job, pixels=pixels, weights=str(weights[0]) if weights else None)
+        return replace(job, pixels=pixels, weights=tuple(map(str, weights)))
 
     def cached(self, kind: str, name: str, build: Build, size: int, wait: bool) -> Path | None:
         """As `cache.cached`, but built once for the whole cluster, and kept by the driver for later studies."""

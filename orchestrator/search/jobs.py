@@ -81,7 +81,7 @@ class PreparedInputs:
             test=split.test if stage.tested else None,
             external=self.external if stage.tested else {},
             margin=arm.arm.defaults.margin,
-            weights=self.weights.get(spec.weights_key),
+            weights=tuple(self.weights[part.weights_key] for part in spec.backbones if part.weights_key),
             weights_key=spec.weights_key,
             code={setting: code for setting, code in spec.code.items() if setting != "preprocess"},
             resident_bytes=self.resident_bytes,

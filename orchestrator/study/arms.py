@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.hashing import key_of
 from orchestrator.study import space
-from orchestrator.study.backbones import BACKBONES, IMAGE_SIZE, probe_of
+from orchestrator.study.backbones import IMAGE_SIZE, candidates, probe_of
 from orchestrator.study.code import CodeRef
 from orchestrator.study.defaults import Defaults
 from orchestrator.study.document import SECTIONS, Document, Place
@@ -173,8 +173,8 @@ def _arm(study: Study, written: Document, compared: dict[str, Any], defaults: De
                 raise written.error(
                     places[name], f"model: auto picks among pretrained networks. Remove {name}."
                 )
-        search["model"] = list(defaults.backbones or [BACKBONES[0].name])
         fixed["image_size"] = fixed.get("image_size") or IMAGE_SIZE
+        search["model"] = candidates(defaults.backbones, defaults.recipe.replace(**fixed), search)
     values = [f"{key}={shown_apart(value, study.compare[key])}" for key, value in picked.items()]
     name = ", ".join(filter(None, [label, *values]))
     return Arm(name or "default", compared, defaults.recipe.replace(**fixed), search, places, defaults)

@@ -1,8 +1,9 @@
 """`model: auto`: the backbones that may be screened, and the probe that screens them."""
 
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from orchestrator.study.recipe import COHORT_SETTINGS, Recipe
+from orchestrator.study.recipe import COHORT_SETTINGS, JOIN, STRUCTURAL, Recipe
 
 IMAGE_SIZE = 224
 PROBE = {"freeze": True, "head": "multiscale", "augment": "none", "epochs": 1}
@@ -36,6 +37,14 @@ def affordable(images: int, cpus: int, gpus: int, time_limit: float | None) -> l
             names.append(name)
             left -= images * seconds
     return names
+
+
+def candidates(backbones: Sequence[str], recipe: Recipe, searched: Collection[str]) -> list[str]:
+    """What an arm screens: each backbone, and all of them joined if the probes' features are all that it needs."""
+    names = list(backbones or [BACKBONES[0].name])
+    like_probes = recipe.freeze and recipe.head == PROBE["head"] and not recipe.stored_views
+    free = like_probes and not {*STRUCTURAL, "augment"}.intersection(searched)
+    return [*names, JOIN.join(names)] if free and names[1:] else names
 
 
 def probe_of(recipe: Recipe) -> Recipe:

@@ -42,6 +42,8 @@ EVERYDAY_NAMES = {
 }
 AUTO = "auto"
 """The `model` that has a short list of backbones screened."""
+JOIN = " + "
+"""Stands between the backbones of a `model` that has several."""
 COHORT_SETTINGS = ("split", "validation", "grouping")
 # These decide which network, pixels and code a trial needs, so each of their values is prepared up front.
 STRUCTURAL = ("model", "init", "weights", "freeze", "head", "separable", "preprocess", "image_size", "loss")
@@ -50,6 +52,8 @@ CODE_SETTINGS = ("preprocess", "model", "loss")
 PIXEL_REGULARISERS = ("random_crop", "color_jitter", "random_erasing", "mixup", "cutmix")
 RIDGE_PENALTY = 0.3
 """For a frozen multiscale head, times the number of features. From a third to twice as much does equally well."""
+TEXTURE_CHANNELS = 48
+"""How many of a stage's channels a multiscale head takes the covariance of. More do no better."""
 LOSSES = ("cross_entropy", "focal")
 ARGUMENT = re.compile(r"(model|loss)\.[^\W\d]\w*")
 """A setting such as `model.width`, which is passed on to the function that `model` or `loss` names."""
@@ -66,7 +70,13 @@ def _timm_name(name: str) -> str:
         return name
     if name.endswith(".py"):
         raise ValueError(f"name a function in that file, as in {name}:net")
-    return EVERYDAY_NAMES.get("".join(filter(str.isalnum, name.lower())), name.lower())
+    parts = [
+        EVERYDAY_NAMES.get("".join(filter(str.isalnum, part)), part.strip())
+        for part in name.lower().split("+")
+    ]
+    if parts[1:] and ({"", AUTO} & set(parts) or len(set(parts)) < len(parts)):
+        raise ValueError("+ joins different timm names, as in efficientnet_b0 + convnext_tiny")
+    return JOIN.join(parts)
 
 
 def _built_in_or_own(kind: str, names: tuple[str, ...]) -> AfterValidator:
@@ -150,7 +160,7 @@ class Recipe(Settings):
     model_config = ConfigDict(extra="allow")  # For arguments, and nothing else.
 
     model: Annotated[str, Field(min_length=1), AfterValidator(_timm_name)] = "efficientnet_b0"
-    """`auto`, a timm name, an everyday one such as `VGG16`, or `file.py:function`."""
+    """`auto`, a timm name, an everyday one such as `VGG16`, several joined by `+`, or `file.py:function`."""
     init: Annotated[Literal["transfer", "scratch"], Word] = "transfer"
     """Start from pretrained weights, or from random ones."""
     weights: str | None = None
@@ -238,6 +248,10 @@ class Recipe(Settings):
         """What the function that `model` or `loss` names is called with."""
         given = sorted((self.model_extra or {}).items())
         return {name.partition(".")[2]: value for name, value in given if name.startswith(f"{setting}.")}
+
+    @property
+    def backbones(self) -> list[str]:
+        return [self.model] if CodeRef.parse(self.model) else self.model.split(JOIN)
 
     @property
     def cohort(self) -> Cohort:

@@ -21,6 +21,8 @@ class CpuKernels(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if not any(isinstance(each, Tensor) and each.requires_grad for each in args[:2]):
+            return func(*args, **kwargs)
         if func is torch.conv2d and not kwargs and _is_plain_depthwise(*args):
             images, weight, bias, stride, padding = args[:5]
             dtype = autocast_type(images)

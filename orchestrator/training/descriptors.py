@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from orchestrator.hashing import key_of
 from orchestrator.training import precision
+from orchestrator.training.backbone import AnyBackbone
 from orchestrator.training.familiarity import evenly
 from orchestrator.training.features import Store
 from orchestrator.training.folding import fold_batch_norms
 from orchestrator.training.inputs import Features, Images, Inputs, chunks
 from orchestrator.training.job import Job
-from orchestrator.training.model import Backbone
 from orchestrator.training.network_stages import stages_of
 
 VERSION = 1
@@ -31,13 +31,13 @@ _pass = threading.local()
 class Describing(nn.Module):
     """A backbone that gives each image's descriptor beside its features, from the same pass."""
 
-    def __init__(self, backbone: Backbone, size: int) -> None:
+    def __init__(self, backbone: AnyBackbone, size: int) -> None:
         """Takes `backbone` over, and folds its batch norms."""
         super().__init__()
         self.backbone = fold_batch_norms(backbone.eval(), size)
         self.columns = _columns(backbone, size) if backbone.multiscale else []
         self.channels_last = any(getattr(part, "output_fmt", None) == "NHWC" for part in backbone.modules())
-        for stage in [] if self.columns else stages_of(backbone.net)[MIDDLE]:
+        for stage in [] if self.columns else stages_of(backbone)[MIDDLE]:
             stage.register_forward_hook(self._note)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,11 +55,16 @@ class Describing(nn.Module):
 
 
 def describe_training_images(
-    job: Job, backbone: Backbone, inputs: Inputs, most: int, device: torch.device, store: Store
+    job: Job, backbone: AnyBackbone, inputs: Inputs, most: int, device: torch.device, store: Store
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows of at most `most` of the job's training images, and their descriptors."""
     rows, size = evenly(job.train, most), job.recipe.image_size
-    if not isinstance(inputs, Features):
+    if not (job.recipe.freeze and isinstance(inputs, Features)):
+        if job.recipe.trained_stages == 1:  # The descriptor begins among the frozen stages.
+            backbone.parts[0].start_after(None)
+            inputs = (
+                inputs if isinstance(inputs, Images) else Images(job.pixels, job.recipe.augmentation, device)
+            )
         return rows, np.concatenate([*_computed(backbone, inputs, rows, size, device)])
     if backbone.multiscale:
         stored = inputs.plain[rows]
@@ -79,7 +84,7 @@ def describe_training_images(
 
 @torch.no_grad()
 def _computed(
-    backbone: Backbone, images: Inputs, rows: np.ndarray, size: int, device: torch.device
+    backbone: AnyBackbone, images: Inputs, rows: np.ndarray, size: int, device: torch.device
 ) -> Iterator[np.ndarray]:
     describing = Describing(copy.deepcopy(backbone).cpu(), size).to(device)
     for batch in chunks(rows, max(2, 8 * 224**2 // size**2)):
@@ -89,9 +94,10 @@ def _computed(
 
 
 @torch.no_grad()
-def _columns(backbone: Backbone, size: int) -> list[slice]:
-    """Where the middle stages' means are in multiscale features, which end in each stage's mean and maximum."""
-    widths = [stage.shape[1] for stage in backbone.stages(backbone.mean.new_zeros(1, 3, size, size))[1]]
-    starts = [backbone.shape[0] - 2 * sum(widths[at:]) for at in range(len(widths))]
+def _columns(backbone: AnyBackbone, size: int) -> list[slice]:
+    """Where the middle stages' means are in the first backbone's features, which end in each mean and maximum."""
+    first = backbone.parts[0]
+    widths = [stage.shape[1] for stage in first.stages(first.mean.new_zeros(1, 3, size, size))[1]]
+    starts = [first.shape[0] - 2 * sum(widths[at:]) for at in range(len(widths))]
     spans = [slice(start, start + width) for start, width in zip(starts, widths, strict=True)]
     return spans[MIDDLE] or spans

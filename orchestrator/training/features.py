@@ -1,8 +1,8 @@
-"""A frozen backbone's features, computed once per image and view and kept in the cache."""
+"""What the frozen part of a network makes of the images, computed once per image and view and kept in the cache."""
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,14 +13,15 @@ from torch import nn
 from orchestrator.cache import Build, write_array
 from orchestrator.data.parallel import in_parallel
 from orchestrator.hashing import key_of, seed_of
-from orchestrator.study.recipe import Recipe
+from orchestrator.study.recipe import JOIN, Recipe
 from orchestrator.training import precision
 from orchestrator.training.augment import draw
+from orchestrator.training.backbone import Backbone
+from orchestrator.training.early_stages import EarlyStages
 from orchestrator.training.folding import fold_batch_norms
-from orchestrator.training.inputs import Features, Images, slices
-from orchestrator.training.model import Backbone
+from orchestrator.training.inputs import Columns, Features, Images, slices
 
-VERSION = 2
+VERSION = 3
 GPU_PIXELS, CPU_PIXELS = 64 * 224**2, 4 * 224**2
 """In one batch. A CPU's stays within its cache."""
 PLAIN = -1
@@ -30,7 +31,7 @@ Store = Callable[[str, str, Build, int, bool], Path | None]
 
 
 def features(
-    backbone: Backbone,
+    frozen: Sequence[Backbone | EarlyStages],
     recipe: Recipe,
     pixels: Path,
     weights_key: str,
@@ -38,44 +39,41 @@ def features(
     store: Store,
     tested: np.ndarray | None = None,
 ) -> Features:
-    """The stored features of these pixels, computed if need be.
+    """The stored features of these pixels, computed if need be. `frozen` has a network for each of the backbones.
 
     They are computed in the recipe's precision, but in full for the rows that are `tested`, so that a test score is
-    that of the saved model. Workers that need the same features each take the views that no other has begun.
+    that of the saved model. Workers that need the same features each take the files that no other has begun.
     """
     images = Images(pixels, recipe.augmentation, device)
     every = np.arange(len(images.pixels))
-    reading = (
-        "multiscale" if backbone.multiscale else (backbone.reads_map, backbone.pools and backbone.reads_map)
-    )
-    identity = (VERSION, pixels.stem, recipe.model, weights_key, recipe.separable, reading)
+    # Cross-validation tests every image, and some processors have nothing but full precision.
+    all_full = recipe.cohort.folds > 1 or not precision.half_type(device, recipe.precision)
+    wanted = [(PLAIN, every, "full" if all_full else recipe.precision)]
+    wanted += [(view, every, recipe.precision) for view in range(recipe.stored_views)]
+    exact = [] if tested is None or all_full else [(PLAIN, tested, "full")]
+    names = list(zip(recipe.backbones, weights_key.split(JOIN), strict=True))
 
     @cache
-    def folded() -> nn.Module:
-        return fold_batch_norms(copy.deepcopy(backbone).eval(), images.pixels.shape[1]).to(device)
+    def folded(part: int) -> nn.Module:
+        if isinstance(frozen[part], EarlyStages):
+            return frozen[part]
+        return fold_batch_norms(copy.deepcopy(frozen[part]).eval(), images.pixels.shape[1]).to(device)
 
-    def entry(view: int, rows: np.ndarray, mode: str, wait: bool = True) -> Path | None:
-        dtype, shape = np.dtype(np.float32 if view == PLAIN else np.float16), (len(rows), *backbone.shape)
+    def entry(part: int, view: int, rows: np.ndarray, mode: str, wait: bool) -> Path | None:
+        identity = (VERSION, pixels.stem, *names[part], recipe.separable, frozen[part].reading)
+        dtype, shape = np.dtype(np.float32 if view == PLAIN else np.float16), (len(rows), *frozen[part].shape)
         ranges = view != PLAIN and recipe.augmentation.model_dump()
         name = key_of(identity, view, ranges, mode, rows is not every and rows.tolist()) + ".npy"
-        computed = _computed(folded, images, rows, view, precision.half_type(device, mode))
+        computed = _computed(partial(folded, part), images, rows, view, precision.half_type(device, mode))
         write = partial(write_array, shape=shape, dtype=dtype, rows=computed)
         return store("features", name, write, math.prod(shape) * dtype.itemsize, wait)
 
-    # Cross-validation tests every image, and some processors have nothing but full precision.
-    all_full = recipe.cohort.folds > 1 or not precision.half_type(device, recipe.precision)
-    modes = {PLAIN: "full" if all_full else recipe.precision} | dict.fromkeys(
-        range(recipe.stored_views), recipe.precision
-    )
-    begun = {view: entry(view, every, mode, wait=False) for view, mode in modes.items()}
-    plain, *augmented = filter(
-        None, [file or entry(view, every, modes[view]) for view, file in begun.items()]
-    )
-    inputs = Features(plain, augmented, device)
-    if tested is not None and not all_full:
-        inputs.exact = dict(
-            zip(tested.tolist(), np.load(str(entry(PLAIN, tested, "full")), mmap_mode="r"), strict=True)
-        )
+    entries = [[partial(entry, part, *each) for part in range(len(frozen))] for each in wanted + exact]
+    begun = {each: each(False) for row in entries for each in row}
+    stored = [Columns(*filter(None, (begun[each] or each(True) for each in row))) for row in entries]
+    inputs = Features(stored[0], stored[1 : len(wanted)], device)
+    for _, rows, _ in exact:
+        inputs.exact = dict(zip(rows.tolist(), stored[-1][:], strict=True))
     return inputs
 
 

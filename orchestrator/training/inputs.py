@@ -64,11 +64,20 @@ class Images(Inputs):
         return transform(images, self.ranges, fetched[1]) if fetched[1:] else images
 
 
+class Columns:
+    """Stored arrays that are read as one, side by side, and stay on disk."""
+
+    def __init__(self, *files: Path) -> None:
+        self.arrays = [np.asarray(np.load(file, mmap_mode="r")) for file in files]
+
+    def __getitem__(self, rows: int | slice | np.ndarray) -> np.ndarray:
+        parts = [array[rows] for array in self.arrays]
+        return np.concatenate(parts, -1) if parts[1:] else parts[0]
+
+
 class Features(Inputs):
-    def __init__(self, plain: Path, views: list[Path], device: torch.device) -> None:
-        self.plain = np.asarray(np.load(plain, mmap_mode="r"))
-        self.views = [np.asarray(np.load(view, mmap_mode="r")) for view in views]
-        self.device = device
+    def __init__(self, plain: Columns, views: list[Columns], device: torch.device) -> None:
+        self.plain, self.views, self.device = plain, views, device
         self.exact: dict[int, np.ndarray] = {}
         """The features of the rows that are tested, in full precision."""
 

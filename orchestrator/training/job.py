@@ -29,6 +29,14 @@ def is_machine_fault(error: str) -> bool:
     return bool(_MACHINE_FAULTS.search(error))
 
 
+type Weights = str | tuple[str, ...] | None
+"""A file of pretrained tensors or, for joined backbones, one for each."""
+
+
+def files_of(weights: Weights) -> list[str]:
+    return [weights] if isinstance(weights, str) else list(weights or ())
+
+
 @dataclass(frozen=True)
 class Job:
     recipe: ResolvedRecipe
@@ -47,8 +55,9 @@ class Job:
     margin: float = 0
     """In standard errors of the metric. See `best_epoch`."""
     temperature: float = 1.0
-    weights: str | None = None
+    weights: Weights = None
     weights_key: str = ""
+    """Joined backbones' keys are joined as their names are."""
     code: dict[str, Code] = field(default_factory=dict)
     """The user's own `model` and `loss`, where the recipe names them."""
     checkpoint: bytes | None = None

@@ -3,7 +3,7 @@
 import copy
 import math
 from functools import lru_cache
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import safetensors.torch
 import timm
@@ -12,74 +12,19 @@ from torch import Tensor, nn
 
 from orchestrator.errors import UnusableSetting
 from orchestrator.study.code import Code
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import STRUCTURAL, Recipe, ResolvedRecipe
 from orchestrator.training import own_network
-from orchestrator.training.network_stages import STAGES, freeze_early_stages
+from orchestrator.training.backbone import AnyBackbone, Backbone, JoinedBackbones
+from orchestrator.training.early_stages import EarlyStages, split_off
+from orchestrator.training.job import Weights, files_of
+from orchestrator.training.network_stages import freeze_early_stages
 from orchestrator.training.ridge import Standardize
 from orchestrator.training.separable import convert_inception
 
 
-class Backbone(nn.Module):
-    """From RGB images between 0 and 1 to what the head reads."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(
-        self, net: nn.Module, head: str, size: int, channels_last: bool = True, is_timm: bool = True
-    ) -> None:
-        super().__init__()
-        self.net, self.channels_last, self.is_timm = net, channels_last, is_timm
-        for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(own_network.config(net)[name]).view(1, -1, 1, 1))
-        self.multiscale = head == "multiscale"
-        if self.multiscale and not hasattr(net, "forward_intermediates"):
-            raise UnusableSetting("head", "timm does not offer this network's stages. Choose another head.")
-        self.eval()
-        with torch.no_grad():
-            blank = torch.zeros(1, 3, size, size)
-            is_map = is_timm and self.feature_map(blank).ndim == 4
-            is_vgg = isinstance(net, timm.models.VGG)
-            self.reads_map = is_map and (head != "original" or is_vgg)
-            self.pools = head == "batchnorm"
-            self.shape = tuple(self(blank).shape[1:])
-
-    def feature_map(self, images: Tensor) -> Tensor:
-        features = self.net.forward_features((images - self.mean) / self.std)  # type: ignore[operator]
-        return features.permute(0, 3, 1, 2) if getattr(self.net, "output_fmt", None) == "NHWC" else features
-
-    def forward(self, images: Tensor) -> Tensor:
-        images = images if self.channels_last else images.contiguous()
-        if self.multiscale:
-            return self._pooled_stages((images - self.mean) / self.std)
-        if not self.reads_map:
-            return self.net((images - self.mean) / self.std)
-        features = self.feature_map(images)
-        return features.mean((2, 3)) if self.pools else features
-
-    def stages(self, normalised: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The network's last features, and the maps of its last four stages, channels first."""
-        net = cast(Any, self.net)
-        if isinstance(net, timm.models.VisionTransformer):
-            quarters = sorted(
-                {math.ceil(len(net.blocks) * part / STAGES) - 1 for part in range(1, STAGES + 1)}
-            )
-            return cast(
-                tuple[Tensor, list[Tensor]], net.forward_intermediates(normalised, quarters, norm=True)
-            )
-        last, maps = net.forward_intermediates(normalised)
-        return last, maps[-STAGES:]
-
-    def _pooled_stages(self, normalised: Tensor) -> Tensor:
-        """Early stages see texture that the last has lost, and a maximum sees a lesion that a mean would dilute."""
-        last, maps = self.stages(normalised)
-        own = cast(Any, self.net).forward_head(last, pre_logits=True)
-        pooled = [pool(each, (2, 3)) for each in maps for pool in (torch.mean, torch.amax)]
-        return torch.cat([each.float() for each in (own, *pooled)], 1)
-
-
 class Classifier(nn.Module):
-    def __init__(self, backbone: Backbone, head: nn.Sequential, frozen: list[nn.Module]) -> None:
+    def __init__(self, backbone: AnyBackbone, head: nn.Sequential, frozen: list[nn.Module]) -> None:
         """`frozen` are the parts that stay in evaluation mode, and so keep their batch-norm statistics."""
         super().__init__()
         self.backbone, self.head, self.frozen = backbone, head, frozen
@@ -95,29 +40,20 @@ class Classifier(nn.Module):
 
 
 def build(
-    recipe: ResolvedRecipe, classes: int, weights: str | None = None, seed: int = 0, code: Code | None = None
+    recipe: ResolvedRecipe, classes: int, weights: Weights = None, seed: int = 0, code: Code | None = None
 ) -> Classifier:
-    """`weights` is a file of pretrained tensors. All others start from `seed`.
+    """`weights` is a file of pretrained tensors, or one for each backbone. All other tensors start from `seed`.
 
     `code` is the user's function, if `model` names one. It is never read from the recipe's path, so that no
     caller runs it unawares.
     """
-    arguments = (recipe.model, recipe.head, recipe.separable, recipe.image_size, weights, recipe.drop_path)
-    last = None
-    if code and weights and recipe.freeze:
-        shared = recipe.model_dump(include={*STRUCTURAL, *(recipe.model_extra or ())})
-        backbone, *layers = _own_frozen(code, Recipe(**shared), classes, weights, 0)
-        dense_layers, last = copy.deepcopy(layers)
-    elif code:
-        backbone, dense_layers, last = _own(code, recipe, classes, weights, seed)
-    elif weights:
-        backbone, dense_layers = _pretrained(*arguments)
-        # A frozen backbone never changes, so the trials of one worker can all hold the same one.
-        backbone = backbone if recipe.freeze else copy.deepcopy(backbone).requires_grad_()
-        dense_layers = copy.deepcopy(dense_layers)
-    else:
-        torch.manual_seed(seed)
-        backbone, dense_layers = _backbone(*arguments)
+    files: list[str | None] = [*files_of(weights)] or [None] * len(recipe.backbones)
+    made = [
+        _layers(recipe.replace(model=name), classes, file, seed, code)
+        for name, file in zip(recipe.backbones, files, strict=True)
+    ]
+    first, dense_layers, last = made[0]
+    backbone = JoinedBackbones([part for part, *_ in made]) if made[1:] else first
     torch.manual_seed(seed)
     if backbone.is_timm:
         head = _head(recipe, backbone.shape, dense_layers, classes)
@@ -129,10 +65,57 @@ def build(
             nn.init.zeros_(parameter)
     frozen: list[nn.Module] = [backbone.requires_grad_(False)] if recipe.freeze else []
     if (trained := recipe.in_effect().get("trained_stages", "all")) != "all":
-        pretrained = safetensors.torch.load_file(weights).keys() if code and weights else None
-        frozen = freeze_early_stages(backbone.net, trained, pretrained)
+        pretrained = safetensors.torch.load_file(files[0]).keys() if code and files[0] else None
+        frozen = freeze_early_stages(first.net, trained, pretrained)
     network = Classifier(backbone, head, frozen)
     return network.to(memory_format=torch.channels_last) if backbone.channels_last else network
+
+
+def skip_early_stages(
+    model: Classifier, recipe: ResolvedRecipe, classes: int, weights: Weights, code: Code | None
+) -> EarlyStages | None:
+    """Have `model`, which `build` made from the same arguments, run its frozen stages apart if it can.
+
+    That saves a CPU a quarter of each step. A GPU's step is a graph, which would not gain.
+    """
+    if recipe.in_effect().get("trained_stages", "all") == "all":
+        return None
+    early = _early_stages(_network_of(recipe), classes, weights, code)
+    model.backbone.parts[0].start_after(early)
+    return early
+
+
+@lru_cache(maxsize=2)
+def _early_stages(network: Recipe, classes: int, weights: Weights, code: Code | None) -> EarlyStages | None:
+    with torch.random.fork_rng(devices=[]):
+        model = build(Defaults().resolve(network, True, micro_batch=2), classes, weights, code=code).train()
+    assert network.image_size
+    return split_off(model.backbone.parts[0], int(network.trained_stages), network.image_size)
+
+
+def _network_of(recipe: Recipe) -> Recipe:
+    """Without the settings of training, so that a worker's trials can share what it has made of the network."""
+    kept = {*STRUCTURAL, "trained_stages", "drop_path", *(recipe.model_extra or ())}
+    return Recipe(**recipe.model_dump(include=kept))
+
+
+def _layers(
+    recipe: ResolvedRecipe, classes: int, weights: str | None, seed: int, code: Code | None
+) -> tuple[Backbone, nn.Module | None, nn.Module | None]:
+    """One backbone, with the dense layers and the last layer that it brings to the head, if any."""
+    if code and weights and recipe.freeze:
+        backbone, dense_layers, last = _own_frozen(code, _network_of(recipe), classes, weights, 0)
+        return backbone, copy.deepcopy(dense_layers), copy.deepcopy(last)
+    if code:
+        return _own(code, recipe, classes, weights, seed)
+    arguments = (recipe.model, recipe.head, recipe.separable, recipe.image_size, weights, recipe.drop_path)
+    if not weights:
+        torch.manual_seed(seed)
+        return *_backbone(*arguments), None
+    backbone, dense_layers = _pretrained(*arguments)
+    # A frozen backbone never changes, so the trials of one worker can all hold the same one.
+    backbone = backbone if recipe.freeze else copy.deepcopy(backbone).requires_grad_()
+    return backbone, copy.deepcopy(dense_layers), None
 
 
 def _own(
@@ -191,7 +174,7 @@ def _as_backbone(
     return Backbone(net, head, size, channels_last), dense_layers
 
 
-_pretrained = lru_cache(maxsize=2)(_backbone)
+_pretrained = lru_cache(maxsize=3)(_backbone)
 _own_frozen = lru_cache(maxsize=2)(_own)
 
 

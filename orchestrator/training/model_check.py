@@ -37,7 +37,7 @@ def check_model(recipe: Recipe, code: Code | None = None) -> ModelInfo:
         hub_id=config.hf_hub_id,
         url=config.url or None,
         has_head=isinstance(model.head[-1], torch.nn.Linear),
-        has_stages=len(stages_of(model.backbone.net)) >= STAGES,
+        has_stages=len(stages_of(model.backbone)) >= STAGES,
     )
 
 

@@ -20,12 +20,12 @@ from orchestrator.study import space
 from orchestrator.study.arms import Arm
 from orchestrator.study.code import Code
 from orchestrator.study.document import Document
-from orchestrator.study.recipe import ARGUMENT, PIXEL_REGULARISERS, STRUCTURAL, Recipe, shown
+from orchestrator.study.recipe import ARGUMENT, JOIN, PIXEL_REGULARISERS, STRUCTURAL, Recipe, shown
 from orchestrator.study.space import Point
 from orchestrator.terminal import say
 from orchestrator.training.model_info import ModelInfo
 
-INFO_VERSION = 4
+INFO_VERSION = 5
 WITHOUT_HEAD: dict[str, Any] = {"dropout": 0.0, "head_lr_scale": 1.0, "l1": 0.0, "l2": 0.0}
 _say_once = cache(say)
 
@@ -43,6 +43,12 @@ class ModelSpec:
     """The file of the starting weights, unless they are timm's."""
     idle: dict[str, Any] = field(default_factory=dict)
     """The settings that this network or loss leaves nothing to act on, each with the value that does nothing."""
+    parts: tuple["ModelSpec", ...] = ()
+    """If `model` joins several backbones."""
+
+    @property
+    def backbones(self) -> tuple["ModelSpec", ...]:
+        return self.parts or (self,)
 
     @property
     def feature_set(self) -> tuple[object, ...]:
@@ -143,6 +149,8 @@ def model_spec(recipe: Recipe, classes: int = 2) -> ModelSpec:
         )
     if "model" in code:
         return _own_spec(recipe, classes, code, idle)
+    if recipe.backbones[1:]:
+        return _joined_spec(recipe, classes)
     own = stored_digest(recipe.weights) if transfer and recipe.weights else ""
     info = model_info(recipe, own)
     key = (own or info.hub_id or info.url or "") if transfer else ""
@@ -163,6 +171,23 @@ def model_spec(recipe: Recipe, classes: int = 2) -> ModelSpec:
 
 def _idle(info: ModelInfo) -> dict[str, Any]:
     return ({} if info.has_head else WITHOUT_HEAD) | ({} if info.has_stages else {"trained_stages": "all"})
+
+
+def _joined_spec(recipe: Recipe, classes: int) -> ModelSpec:
+    if not recipe.freeze or recipe.head != "multiscale" or recipe.weights:
+        problem = "backbones that are joined by + need freeze: true, head: multiscale and timm's own weights."
+        raise UnusableSetting("model", problem)
+    first = model_spec(recipe.replace(model=recipe.backbones[0]), classes)
+    parts = tuple(model_spec(first.recipe.replace(model=name), classes) for name in recipe.backbones)
+    sizes = ("parameters", "trained_parameters", "activation_bytes", "feature_values")
+    totals: dict[str, Any] = {name: sum(getattr(part.info, name) for part in parts) for name in sizes}
+    return replace(
+        first,
+        recipe=first.recipe.replace(model=recipe.model),
+        info=replace(first.info, **totals),
+        weights_key=JOIN.join(part.weights_key for part in parts),
+        parts=parts,
+    )
 
 
 def _own_spec(recipe: Recipe, classes: int, code: dict[str, Code], idle: dict[str, Any]) -> ModelSpec:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.study.recipe import RIDGE_PENALTY
-from orchestrator.training.inputs import Features
+from orchestrator.training.inputs import Features, slices
+
+ROWS_AT_ONCE = 4096
 
 
 class Standardize(nn.Module):
@@ -44,25 +46,24 @@ def fit_head(
     standardize.mean.copy_(plain.mean(0))
     standardize.std.copy_(spread + 1e-3 * spread.mean() + 1e-12)
     share = weights[labels, None] / weights[labels].sum()
-    centre, root = share.T @ standardize(plain), (share * len(rows) / len(views)).sqrt()
+    centre, root = standardize(share.T @ plain), (share * len(rows) / len(views)).sqrt()
     prior = share.T @ targets
-    wanted = root * (targets - prior)
-    scaled = (root * (standardize(torch.from_numpy(view[rows]).float()) - centre) for view in views)
-    penalty = RIDGE_PENALTY * linear.in_features
-    if (
-        len(views) * len(rows) < linear.in_features
-    ):  # The same answer, from the smaller of two square matrices.
-        seen = torch.cat(list(scaled))
-        solution = seen.T @ _solved(seen @ seen.T, wanted.repeat(len(views), 1), penalty)
+    wanted, parts = root * (targets - prior), slices(len(rows), ROWS_AT_ONCE)
+    pairs = (
+        (root[part] * (standardize(torch.from_numpy(view[rows[part]]).float()) - centre), wanted[part])
+        for view in views
+        for part in parts
+    )
+    width = linear.in_features
+    if len(views) * len(rows) < width:  # The same answer, from the smaller of two square matrices.
+        seen, answers = map(torch.cat, zip(*pairs, strict=True))
+        solution = seen.T @ _solved(seen @ seen.T, answers, RIDGE_PENALTY * width)
     else:
-        gram, products = (
-            torch.zeros(linear.in_features, linear.in_features),
-            torch.zeros_like(linear.weight.T),
-        )
-        for seen in scaled:
+        gram, products = torch.zeros(width, width), torch.zeros_like(linear.weight.T)
+        for seen, answers in pairs:
             gram.addmm_(seen.T, seen)
-            products.addmm_(seen.T, wanted)
-        solution = _solved(gram, products, penalty)
+            products.addmm_(seen.T, answers)
+        solution = _solved(gram, products, RIDGE_PENALTY * width)
     # Scores lie between 0 and 1. This makes logits of about the right confidence, which calibration then refines.
     scale = 6 + math.log(linear.out_features)
     linear.weight.copy_(scale * solution.T)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from orchestrator.training import precision, regularisers
 from orchestrator.training.cpu_kernels import CpuKernels
 from orchestrator.training.distributed import DistributedContext, accumulating
-from orchestrator.training.inputs import Images, Inputs, slices
+from orchestrator.training.inputs import Inputs, slices
 from orchestrator.training.job import Job
 from orchestrator.training.losses import loss_for
 from orchestrator.training.optimizers import optimizer_for
@@ -41,7 +41,7 @@ class Step:
         self.optimizer = optimizer_for(job.recipe, network, head)
         self.parameters = list(self.optimizer.state)
         # A head on stored features is too small to gain from half precision or other kernels.
-        on_images = isinstance(inputs, Images)
+        on_images = network is not head
         self.half = precision.half_type(device, job.recipe.precision) if on_images else None
         if ranks.summed(torch.tensor(int(self.half is torch.float16))):
             self.half = torch.float16  # Ranks on unlike GPUs must all scale their gradients, or none.

@@ -14,10 +14,11 @@ from orchestrator.study.code import Code
 from orchestrator.study.recipe import ResolvedRecipe
 from orchestrator.training import precision
 from orchestrator.training.allocator import keep_freed_pages
-from orchestrator.training.inputs import Features, Images, Inputs
+from orchestrator.training.inputs import Columns, Features, Images, Inputs
 from orchestrator.training.job import Job
 from orchestrator.training.loop import Trainer
 from orchestrator.training.model import build
+from orchestrator.training.trial import frozen_part
 
 SECONDS = 1.0
 """Each kind of work is repeated for about this long, after it has warmed up."""
@@ -31,7 +32,7 @@ class Pace(NamedTuple):
     training: float
     scoring: float
     features: float
-    """For each run of a frozen backbone, and otherwise 0."""
+    """For each run of a frozen part whose output is stored, and otherwise 0."""
 
 
 def measure_pace(recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: bool, **code: Code) -> Pace:
@@ -60,12 +61,13 @@ def measure_pace(recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: boo
         )
         inputs: Inputs = Images(pixels, recipe.augmentation, device)
         features = 0.0
-        if recipe.freeze:
-            backbone, images = model.backbone.to(device).eval(), inputs.batch(rows if on_gpu else rows[:4])
+        if frozen := [part.to(device).eval() for part in frozen_part(job, model, device)]:
+            images = inputs.batch(rows if on_gpu else rows[:4])
             with torch.no_grad(), precision.mixed(device, precision.half_type(device, recipe.precision)):
-                features = _seconds(lambda: backbone(images).cpu(), warm_up=1) / len(images)
-            np.save(stored := Path(folder, "features.npy"), np.zeros((batch, *backbone.shape), np.float32))
-            inputs = Features(stored, [], device)
+                features = _seconds(lambda: [part(images).cpu() for part in frozen], warm_up=1) / len(images)
+            shape = (model.backbone if recipe.freeze else frozen[0]).shape
+            np.save(stored := Path(folder, "features.npy"), np.zeros((batch, *shape), np.float32))
+            inputs = Features(Columns(stored), [], device)
         trainer = Trainer(job, model.head if recipe.freeze else model, model.head, inputs, device)
         steps = trainer.run()
         # On a GPU the first steps record the graph, and the host runs a few steps ahead.

@@ -1,8 +1,9 @@
 """One job from start to finish, as a stream of updates."""
 
+import math
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import safetensors.torch
@@ -14,20 +15,24 @@ from orchestrator.cache import cached
 from orchestrator.errors import UserError
 from orchestrator.metrics import Predictions
 from orchestrator.study.code import describe
-from orchestrator.training import own_network, precision
+from orchestrator.training import own_network, precision, regularisers
+from orchestrator.training.backbone import Backbone
 from orchestrator.training.descriptors import describe_training_images
 from orchestrator.training.distributed import SINGLE_RANK, DistributedContext
+from orchestrator.training.early_stages import EarlyStages
 from orchestrator.training.features import Store, features
-from orchestrator.training.inputs import Images
+from orchestrator.training.inputs import Features, Images, Inputs
 from orchestrator.training.job import OUT_OF_MEMORY, Epoch, Job, Outcome, TrainedOn, Update, is_machine_fault
 from orchestrator.training.loop import Diverged, Trainer
-from orchestrator.training.model import Classifier, build, count_parameters
+from orchestrator.training.model import Classifier, build, count_parameters, skip_early_stages
 from orchestrator.training.ridge import fit_head
 from orchestrator.training.step import class_weights
 
 UPDATE_SECONDS = 2.0
 DESCRIBED = 1000
 """The most training images by which a model learns what is familiar."""
+MOST_STORED_BYTES = 2e9
+"""Of early stages' output. Every epoch reads all of it, so it must fit in the page cache."""
 CHECKPOINT_SHARE = 0.025
 """The share of training time that may go on taking checkpoints and waiting until they are written."""
 LONGEST_PAUSE_SECONDS = 900
@@ -56,19 +61,35 @@ def start(
     """The job's model and its trainer, at the job's checkpoint if it has one."""
     recipe = job.recipe
     model = build(recipe, job.classes, job.weights, job.seed, job.code.get("model"))
-    if recipe.freeze:
-        tested = None if job.test is None else np.concatenate([job.test, *job.external.values()])
-        inputs = features(model.backbone, recipe, job.pixels, job.weights_key, device, store, tested)
-        if recipe.head == "multiscale":
-            weights = class_weights(job) if recipe.class_weights == "balanced" else torch.ones(job.classes)
-            fit_head(model.head, inputs, job.train, job.labels[job.train], weights)
-        trainer = Trainer(job, model.head, model.head, inputs, device, ranks)
-    else:
-        images = Images(job.pixels, recipe.augmentation, device, job.resident_bytes)
-        trainer = Trainer(job, model, model.head, images, device, ranks)
+    inputs = _inputs(job, model, device, store)
+    if isinstance(inputs, Features) and recipe.freeze and recipe.head == "multiscale":
+        weights = class_weights(job) if recipe.class_weights == "balanced" else torch.ones(job.classes)
+        fit_head(model.head, inputs, job.train, job.labels[job.train], weights)
+    trainer = Trainer(job, model.head if recipe.freeze else model, model.head, inputs, device, ranks)
     if job.checkpoint:
         trainer.resume(job.checkpoint)
     return model, trainer
+
+
+def _inputs(job: Job, model: Classifier, device: torch.device, store: Store) -> Inputs:
+    """The stored output of the network's frozen part, where that can stand in for the images."""
+    recipe, frozen = job.recipe, frozen_part(job, model, device)
+    if not frozen:
+        return Images(job.pixels, recipe.augmentation, device, job.resident_bytes)
+    tested = None if job.test is None else np.concatenate([job.test, *job.external.values()])
+    return features(frozen, recipe, job.pixels, job.weights_key, device, store, tested)
+
+
+def frozen_part(job: Job, model: Classifier, device: torch.device) -> Sequence[Backbone | EarlyStages]:
+    """The networks whose output is to be stored. Early stages that are not stored are still run apart."""
+    recipe, code = job.recipe, job.code.get("model")
+    if recipe.freeze:
+        return model.backbone.parts
+    early = skip_early_stages(model, recipe, job.classes, job.weights, code) if device.type == "cpu" else None
+    # `weights_key` does not follow the user's code, and each epoch would need other augmented images.
+    if not early or code or recipe.stored_views or regularisers.in_use(recipe):
+        return []
+    return [early] if 4 * len(job.labels) * math.prod(early.shape) <= MOST_STORED_BYTES else []
 
 
 def _updates(job: Job, device: torch.device, ranks: DistributedContext, store: Store) -> Iterator[Update]:
@@ -138,9 +159,10 @@ def _outcome(job: Job, model: Classifier, trainer: Trainer, store: Store) -> Out
 def _trained_on(job: Job, model: Classifier, trainer: Trainer, store: Store) -> TrainedOn:
     most = DESCRIBED if trainer.finished else DESCRIBED // 5  # The time limit has passed.
     described = describe_training_images(job, model.backbone, trainer.inputs, most, trainer.device, store)
-    licence = own_network.config(model.backbone.net).get("license")
+    licences = [own_network.config(part.net).get("license") for part in model.backbone.parts]
+    known = all(licences) and job.weights and not job.recipe.weights
     return TrainedOn(
-        len(job.train), *described, licence if licence and job.weights and not job.recipe.weights else ""
+        len(job.train), *described, " and ".join(dict.fromkeys(map(str, licences))) if known else ""
     )
 
 

@@ -23,6 +23,7 @@ SLOW = pytest.mark.slow
         ({"head": "multiscale", "freeze": True}, 3),
         ({"model": "test_efficientnet", "head": "multiscale"}, 3),
         ({"model": "test_vit", "head": "multiscale"}, 6),
+        ({"model": "test_vit + test_resnet", "head": "multiscale", "freeze": True}, 3),
         pytest.param({"model": "vgg11", "head": "dense"}, 3, marks=SLOW),
         pytest.param({"model": "vgg11"}, 3, marks=SLOW),
         pytest.param({"model": "swin_tiny_patch4_window7_224"}, 3, marks=SLOW),

@@ -46,7 +46,7 @@ def test_the_file_stands_alone_and_agrees_with_predict(tmp_path, orchestrate):
         {"head": "dense"},
         {"model": "test_efficientnet", "head": "batchnorm"},
         {"model": "test_vit"},
-        {"model": "test_vit", "head": "multiscale"},
+        {"model": "test_resnet + test_vit", "head": "multiscale", "freeze": True},
     ],
 )
 def test_other_networks_export(tmp_path, orchestrate, settings):

@@ -1,11 +1,14 @@
 """`model: auto` probes a short list of backbones, and spends the rest of the time on the best."""
 
+from dataclasses import replace
+
 import pytest
 
 from orchestrator.driver import inputs
 from orchestrator.errors import UserError
 from orchestrator.ledger.models import read_card
 from orchestrator.study import backbones
+from orchestrator.study.recipe import Recipe
 from tests.scripted import scripted
 from tests.toys import sweep_here, toy_study
 
@@ -39,6 +42,27 @@ def test_the_best_probe_gets_the_search_and_the_repeats(toy_images, tmp_path, un
         *((stage, "test_efficientnet", False, False) for stage in ("repeat", "final")),
     ]
     assert results.summary.model[0] == read_card(tmp_path / "model").recipe.model == "test_efficientnet"
+
+
+@pytest.mark.parametrize(("joined", "chosen"), [(0.76, " + ".join(SCORES)), (0.74, "test_efficientnet")])
+def test_joined_backbones_give_way_only_to_a_clearly_better_one(
+    toy_images, tmp_path, unfetchable, joined, chosen
+):
+    def worker(job):
+        for update in scripted(lambda job, epoch: SCORES.get(job.recipe.model, joined))(job):
+            yield replace(update, epochs=[replace(epoch, margin=0.05) for epoch in update.epochs])
+
+    _, jobs = sweep_here(toy_study(toy_images, AUTO | backbones.PROBE, repeats=0), tmp_path, worker)
+    assert [len(job.weights) for _, job in jobs] == [1, 1, 1, 3]
+    assert read_card(tmp_path / "model").recipe.model == chosen
+
+
+@pytest.mark.parametrize(
+    ("change", "searched"), [({"augment": "standard"}, []), ({"freeze": False}, []), ({}, ["preprocess"])]
+)
+def test_backbones_are_not_joined_where_that_would_cost_more_features(change, searched):
+    assert backbones.candidates(["a", "b"], Recipe(**backbones.PROBE), ["lr"]) == ["a", "b", "a + b"]
+    assert backbones.candidates(["a", "b"], Recipe(**backbones.PROBE | change), searched) == ["a", "b"]
 
 
 def test_a_backbone_that_cannot_be_fetched_is_left_out_for_good(toy_images, tmp_path, unfetchable, capsys):

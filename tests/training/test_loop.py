@@ -163,7 +163,7 @@ def test_features_are_computed_once_for_all_trials(tmp_path, toy_weights, monkey
     settings = {"init": "transfer", "freeze": True, "augment": "rotate_flip", "views": 3}
     job = toy_job(tmp_path, settings, weights=toy_weights, weights_key="toy")
     inputs = trained(job)[1].inputs
-    assert len({view.tobytes() for view in inputs.views}) == 3
+    assert len({view[:].tobytes() for view in inputs.views}) == 3
     assert np.array_equal(inputs.batch(job.validation), inputs.plain[job.validation])
     monkeypatch.setattr(Images, "fetch", None)
     other = replace(job, seed=2, recipe=job.recipe.replace(lr=0.1, views=2))

@@ -5,7 +5,7 @@ from sklearn.linear_model import Ridge
 from torch import nn
 
 from orchestrator.study.recipe import RIDGE_PENALTY
-from orchestrator.training.inputs import Features
+from orchestrator.training.inputs import Columns, Features
 from orchestrator.training.ridge import Standardize, fit_head
 from tests.toys import CPU, finish, toy_job
 
@@ -18,7 +18,7 @@ def test_it_is_scikit_learns_ridge_regression(tmp_path, width, views, weights):
     np.save(file := tmp_path / "plain.npy", plain)
     head = nn.Sequential(Standardize(width), nn.Dropout(), nn.Linear(width, 3)).eval()
     # Views that equal the plain one must change nothing.
-    fit_head(head, Features(file, [file] * views, CPU), rows, labels, torch.tensor(weights))
+    fit_head(head, Features(Columns(file), [Columns(file)] * views, CPU), rows, labels, torch.tensor(weights))
     standard, each = head[0](torch.from_numpy(plain)).numpy(), np.array(weights)[labels]
     assert standard[rows].std(0) == pytest.approx(1, abs=0.03)
     theirs = Ridge(RIDGE_PENALTY * width).fit(standard[rows], np.eye(3)[labels], each / each.mean())
