@@ -27,18 +27,20 @@ from orchestrator.search import optuna_search as search
 
 CURVES, TRIALS, DRAWS, WORKERS = 30, 20, 100, 2
 PRUNERS, WARM_UPS = ("halving", "median", "hyperband"), (0.2, 0.3)
-# The data, the network and the starts. The first task is hard and its curves are noisy; the second is easy.
+# The data, the network and the starts. The pruner was chosen on PlantVillage's, and the others are its check.
 TASKS = {
     "tomato": (
-        {"classes": ["Tomato*"], "per_class": 60},
-        {"model": "mobilenetv2_100", "image_size": 64},
+        {"source": "plantvillage", "classes": ["Tomato*"], "per_class": 60},
+        "mobilenetv2_100",
         ["scratch", "transfer"],
     ),
     "pepper-potato": (
-        {"classes": ["Pepper*", "Potato*"]},
-        {"model": "efficientnet_b0", "image_size": 96},
+        {"source": "plantvillage", "classes": ["Pepper*", "Potato*"]},
+        "efficientnet_b0",
         ["transfer"],
     ),
+    "beans": ({"source": "whole/beans/train", "per_class": 200}, "mobilenetv2_100", ["transfer"]),
+    "chilli": ({"source": "whole/chilli"}, "mobilenetv2_100", ["transfer"]),
 }
 
 
@@ -46,8 +48,8 @@ def study_of(data: Path, task: str) -> dict:
     """With many validation images, so that one of them more or less does not pick the winner."""
     images, network, starts = TASKS[task]
     return {
-        "data": {"source": str(data / "plantvillage"), **images},
-        "train": {**network, "epochs": 10, "split": "50/40/10"},
+        "data": images | {"source": str(data / images["source"])},
+        "train": {"model": network, "image_size": 64, "epochs": 10, "split": "50/40/10"},
         "compare": {"init": starts},
         "search": {
             "lr": {"low": LR[0], "high": LR[1], "log": True},

@@ -30,7 +30,8 @@ def local_ray(cpus: int, gpus: int, workers: int = 0) -> Iterator[Path]:
     """
     require_no_ray()
     modules = filter(None, ["orchestrator.runtime.preload", os.environ.get(PRELOAD)])
-    preload = {PRELOAD: ",".join(modules)} if workers else {}
+    # Ray keeps only as many idle workers as it has free cores, and Tune reserves the cores before it asks for them.
+    preload = {PRELOAD: ",".join(modules), "RAY_num_workers_soft_limit": str(workers)} if workers else {}
     with (
         process_group() as (scratch, group),
         environment_variables(SWITCHES | preload),

@@ -49,6 +49,18 @@ def test_only_the_wanted_processes_start_in_our_group_and_on_loopback(instance):
     assert list(instance[0].glob("session_*"))
 
 
+def test_a_prestarted_worker_outlasts_the_reserving_of_all_cores(instance):
+    assert eventually(lambda: processes("ray::IDLE"))
+    (waiting,) = processes("ray::IDLE")
+    group = ray.util.placement_group([{"CPU": CPUS}])
+    assert group.wait(60)
+    time.sleep(2)  # Ray looks for spare workers five times a second.
+    strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
+    used = ray.get(ray.remote(lambda: os.getpid()).options(scheduling_strategy=strategy).remote())
+    ray.util.remove_placement_group(group)
+    assert used == waiting.pid
+
+
 def test_the_callers_signal_handler_and_home_folder_are_left_alone(instance):
     assert signal.getsignal(signal.SIGTERM) is instance[1]
     assert not list(Path.home().rglob("auth_token"))
