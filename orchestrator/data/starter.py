@@ -39,7 +39,7 @@ def starter_study(spec: DataSpec, target: Path, gpus: int, cpus: int) -> str:
         BLANK,
         ("train:", "the same for every arm"),
         ("  split: given", "the data's own parts") if given else ("  split: 80/20", "train/test"),
-        ("  model: auto", "the best of a few pretrained backbones, or any timm name"),
+        ("  model: auto", "a few pretrained backbones, alone and joined; or any timm name"),
         (f"  image_size: {IMAGE_SIZE}", ""),
         *[("  class_weights: balanced", "")] * bool(imbalance >= IMBALANCED_FROM),
     ]

@@ -36,6 +36,17 @@ def first_judged_epoch(epochs: int) -> int:
     return math.ceil(epochs / 5)
 
 
+class _KnownSpaceTPE(optuna.samplers.TPESampler):
+    """Is told the space. Optuna would work it out from all earlier trials, for each new one."""
+
+    def __init__(self, space: dict[str, BaseDistribution], seed: int) -> None:
+        super().__init__(seed=seed, n_startup_trials=RANDOM_TRIALS)
+        self.space = {name: span for name, span in sorted(space.items()) if not span.single()}
+
+    def infer_relative_search_space(self, *_: object, **__: object) -> dict[str, BaseDistribution]:
+        return self.space
+
+
 class Search:
     def __init__(self, study: Study, arm: Arm, specs: list[ModelSpec], past: list[Trial]) -> None:
         self.settings, self.arm, self.specs = study, arm, specs
@@ -69,7 +80,7 @@ class Search:
             return self._open(number, next(self.untried)), "grid"
         if usual:
             self.optuna.enqueue_trial(usual)
-        tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+        tpe = _KnownSpaceTPE(self.space, seed)
         self.optuna.sampler = tpe if sampler == "tpe" else optuna.samplers.RandomSampler(seed)
         unguided = sampler == "tpe" and self.ended < RANDOM_TRIALS
         for _ in range(DRAWS):
