@@ -6,7 +6,6 @@ The curves come from an unpruned random search, which is kept in FOLDER and not 
 """
 
 import argparse
-import math
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -14,7 +13,6 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
-from unittest import mock
 
 import optuna
 from workloads import DROPOUT, LR
@@ -94,11 +92,11 @@ def compare(task: str, study: dict, out: Path) -> Iterator[str]:
         for pruner, share in product(PRUNERS, WARM_UPS):
             settings = plan.study.model_copy(update={"pruner": pruner})
             chance = random.Random(0)
-            with mock.patch.object(search, "first_judged_epoch", lambda count, s=share: math.ceil(count * s)):
-                draws = [
-                    replayed(search.Search(settings, arm, specs, []), chance.sample(curves, TRIALS), WORKERS)
-                    for _ in range(DRAWS)
-                ]
+            judged = replace(arm, defaults=arm.defaults.model_copy(update={"unjudged": share}))
+            draws = [
+                replayed(search.Search(settings, judged, specs, []), chance.sample(curves, TRIALS), WORKERS)
+                for _ in range(DRAWS)
+            ]
             epochs, losses = zip(*draws, strict=True)
             yield (
                 f"{task:14}{arm.name:14}{pruner:10} warm-up {share:.0%}: {fmean(epochs):.0%} of the epochs, "

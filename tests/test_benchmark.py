@@ -76,4 +76,4 @@ def test_the_replay_counts_a_late_winner_that_was_pruned(script, toy_images, tmp
     trials = sorted(read_study(tmp_path).trials, key=lambda trial: trial.recipe.dropout)
     plan = make_plan(study | {"pruner": pruner})
     found = script("pruners").replayed(Search(plan.study, *plan.arms[0], []), trials, workers=1)
-    assert found == pytest.approx((0.6 if lost else 1, lost))
+    assert found == pytest.approx((0.65 if lost else 1, lost))

@@ -26,6 +26,7 @@ _DEFAULTS_1 = {
            "fitted head": 1e-5},
     "head_lr_scale": 10.0,
     "margin": 0,
+    "unjudged": 0.2,
     "first_trial": False,
     "weight_decay": {"adamw": 0.01, "sgd": 0.01, "adam": 0.01},
 }  # fmt: skip

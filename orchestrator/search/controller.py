@@ -17,7 +17,6 @@ from orchestrator.ledger.standings import Standing, repeats_by_fold
 from orchestrator.ledger.store import Ledger
 from orchestrator.metrics import SelectionKey, scores
 from orchestrator.search.jobs import PreparedInputs
-from orchestrator.search.optuna_search import first_judged_epoch
 from orchestrator.search.queue import ArmState, TrialQueue
 from orchestrator.training.familiarity import fit_familiarity
 from orchestrator.training.job import (
@@ -79,6 +78,7 @@ class TrialController:
         self.queue.running[trial.id] = trial
         self._announce(trial, Update())
         prunable = trial.stage.pruned and self.study.pruner != "none"
+        judged_from = state.registered.arm.defaults.first_judged_epoch(trial.recipe.epochs)
         return trial, self.inputs.job(
             state.registered,
             trial,
@@ -87,7 +87,7 @@ class TrialController:
             checkpoint=checkpoint,
             checkpoint_seconds=self.checkpoint_seconds,
             send_model_above=self._model_bar(state, trial),
-            judged_from=first_judged_epoch(trial.recipe.epochs) if prunable else None,
+            judged_from=judged_from if prunable else None,
             deadline=self.queue.deadline,
         )
 

@@ -12,7 +12,7 @@ from orchestrator.training.job import Update
 
 RATE_WINDOW_SECONDS = 20
 # Of a search trial's epochs, until the study has shown its own share.
-USUAL_SHARE_RUN = 0.6
+USUAL_SHARE_RUN = 0.65
 
 
 class Forecast:

@@ -1,7 +1,6 @@
 """One arm's search. Optuna samples and prunes, in a study that is rebuilt in memory from the ledger."""
 
 import logging
-import math
 import random
 import sys
 from collections.abc import Iterator
@@ -29,11 +28,6 @@ DRAWS = 5
 """How often the sampler may propose a recipe that was tried, before any other is taken."""
 # In replays of real curves, keeping a third saves a tenth more epochs than keeping half, and loses twice as much.
 REDUCTION = 2
-
-
-def first_judged_epoch(epochs: int) -> int:
-    """High dropout, large batches and low rates all start slowly, so every trial gets a fifth of its epochs."""
-    return math.ceil(epochs / 5)
 
 
 class _KnownSpaceTPE(optuna.samplers.TPESampler):
@@ -102,7 +96,9 @@ class Search:
             counted = [epoch] if self.settings.pruner == "median" else trial.epochs[: epoch.epoch]
             asked.report(max(map(self._value, counted)), epoch.epoch)
             self.reported[trial.number] = epoch.epoch
-            prune = first_judged_epoch(epochs) <= epoch.epoch < epochs and asked.should_prune()
+            prune = (
+                self.arm.defaults.first_judged_epoch(epochs) <= epoch.epoch < epochs and asked.should_prune()
+            )
         return prune
 
     def tell(self, trial: Trial) -> None:
@@ -149,7 +145,7 @@ class Search:
     def _pruner(self) -> optuna.pruners.BasePruner:
         # By the longest trial. First asked at a later epoch, it would enter that score in the earlier rungs.
         epochs = max(self.arm.extremes("epochs"))
-        first, pruners = first_judged_epoch(epochs), optuna.pruners
+        first, pruners = self.arm.defaults.first_judged_epoch(epochs), optuna.pruners
         return {
             "halving": pruners.SuccessiveHalvingPruner(first, REDUCTION),
             "median": pruners.MedianPruner(n_startup_trials=MEDIAN_NEEDS),

@@ -4,6 +4,7 @@ An output folder stores the defaults that it began with, and keeps them. So a re
 stored arms are neither restarted nor compared with arms that had other defaults.
 """
 
+import math
 from typing import Any, Self
 
 from pydantic import Field
@@ -38,6 +39,9 @@ class Defaults(Settings):
     margin: float = 2.0
     """The standard errors by which an earlier epoch must beat a later one to be kept. In replays of real curves, two
     gained nearly as much as always keeping the last."""
+    unjudged: float = 0.3
+    """The share of its epochs that a search trial runs before it can be pruned. High dropout, large batches and low
+    rates all start slowly."""
     first_trial: bool = True
     """Whether a search begins with the default recipe."""
     backbones: tuple[str, ...] = ()
@@ -49,6 +53,9 @@ class Defaults(Settings):
         if images < MANY_IMAGES:
             return cls()
         return cls(recipe=cls().recipe.replace(label_smoothing=0.1), head_lr_scale=10.0)
+
+    def first_judged_epoch(self, epochs: int) -> int:
+        return math.ceil(round(epochs * self.unjudged, 6))
 
     def for_data(self, has_parts: bool) -> Self:
         """Data that comes in parts is split as given."""

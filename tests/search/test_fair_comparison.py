@@ -104,7 +104,7 @@ def test_splits_are_stratified_and_groups_stay_whole(toy_images, tmp_path):
 
 
 @pytest.mark.parametrize("pruner", ["halving", "median", "hyperband"])
-def test_pruning_waits_a_fifth_spares_repeats_and_stays_within_the_arm(toy_images, tmp_path, pruner):
+def test_pruning_waits_at_first_spares_repeats_and_stays_within_the_arm(toy_images, tmp_path, pruner):
     # One arm is far worse throughout, and repeats score lowest of all.
     worker = scripted(lambda job, epoch: (job.recipe.dropout / 10 + job.recipe.l1) * (job.test is None))
     keys = {
@@ -116,7 +116,7 @@ def test_pruning_waits_a_fifth_spares_repeats_and_stays_within_the_arm(toy_image
     }
     trials = sweep_here(toy_study(toy_images, {"epochs": 20}, **keys), tmp_path, worker)[0].trials
     pruned = trials[trials.status == "pruned"]
-    assert pruned.epochs_run.min() == 4
+    assert pruned.epochs_run.min() == 6
     assert set(pruned.stage) == {"search"}
     assert pruned.val_accuracy.isna().all()
     strong, weak = (arm.epochs_run.tolist() for _, arm in trials.groupby("arm"))
