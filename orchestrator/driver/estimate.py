@@ -150,7 +150,9 @@ def _pace_measurer(plan: Plan) -> Iterator[Callable[..., Pace]]:
 
     resources = plan.capacity.resources
     threads = max(resources.cpus // resources.ranks_per_worker, 1)
-    measure = partial(measure_pace, classes=plan.classes, threads=threads, on_gpu=bool(resources.gpus))
+    measure = partial(
+        measure_pace, classes=plan.classes, threads=threads, on_gpu=bool(resources.gpus), images=plan.images
+    )
     if not plan.address:
         yield cache(measure)
         return

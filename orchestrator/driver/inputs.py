@@ -10,7 +10,7 @@ from orchestrator.data.pixels import pixels
 from orchestrator.errors import UserError
 from orchestrator.study import space
 from orchestrator.study.backbones import BACKBONES, IMAGE_SIZE, probe_of
-from orchestrator.study.recipe import Recipe
+from orchestrator.study.recipe import JOIN, Recipe
 from orchestrator.study.schema import Study
 from orchestrator.terminal import say
 from orchestrator.training.model_spec import ModelSpec, model_spec
@@ -69,7 +69,7 @@ def _ways_out(study: Study, missing: dict[str, str]) -> str:
     ways = ["connect to the internet once (the weights are then kept)"]
     for section in ("compare", "search"):
         models = space.extremes(getattr(study, section).get("model", []))
-        if others := [model for model in models if model not in missing]:
+        if others := [model for model in models if not missing.keys() & str(model).split(JOIN)]:
             ways.append("leave it out with --set " + shlex.quote(f"{section}.model=[{', '.join(others)}]"))
     ways += ["give a file with --set train.weights=FILE", "train without them with --set train.init=scratch"]
     causes = ", ".join(f"{model} ({cause})" for model, cause in missing.items())

@@ -170,8 +170,14 @@ def best_first(explored: list[Trial], study: Study) -> list[Trial]:
     def strength(trial: Trial) -> tuple[Any, ...]:
         score, tie_break = trial.best.selection_key(study.metric)
         # Joined backbones nearly always test better than the luckiest of them, so one has to beat them clearly.
-        margin = trial.best.margin if trial.stage.probes and trial.recipe.backbones[1:] else 0
-        return order.index(trial.stage), trial.status == "complete", score + margin, tie_break
+        joined = trial.stage.probes and len(trial.recipe.backbones) > 1
+        return (
+            order.index(trial.stage),
+            trial.status == "complete",
+            score + joined * trial.best.margin,
+            joined,
+            tie_break,
+        )
 
     return sorted(
         (trial for trial in explored if trial.status in ("complete", "pruned")), key=strength, reverse=True

@@ -45,7 +45,8 @@ class Forecast:
         return sum(update.images for _, update in self.recent) / max(span, 1e-3)
 
     def seconds_left(self) -> float | None:
-        if not any(self.images.values()):
+        """None before the first steps, and while probes run: their time goes on features, which steps do not show."""
+        if not any(self.images.values()) or any(trial.stage.probes for trial in self.queue.running.values()):
             return None
         left = sum(self.work().values()) / max(self.queue.slots, 1)
         return min(left, max(0, self.queue.deadline - time.time())) if self.queue.deadline else left

@@ -174,7 +174,7 @@ def _arm(study: Study, written: Document, compared: dict[str, Any], defaults: De
                     places[name], f"model: auto picks among pretrained networks. Remove {name}."
                 )
         fixed["image_size"] = fixed.get("image_size") or IMAGE_SIZE
-        search["model"] = candidates(defaults.backbones, defaults.recipe.replace(**fixed), search)
+        search["model"] = candidates(defaults, defaults.recipe.replace(**fixed), search)
     values = [f"{key}={shown_apart(value, study.compare[key])}" for key, value in picked.items()]
     name = ", ".join(filter(None, [label, *values]))
     return Arm(name or "default", compared, defaults.recipe.replace(**fixed), search, places, defaults)

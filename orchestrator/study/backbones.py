@@ -1,14 +1,15 @@
 """`model: auto`: the backbones that may be screened, and the probe that screens them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import COHORT_SETTINGS, JOIN, STRUCTURAL, Recipe
 
 IMAGE_SIZE = 224
 PROBE = {"freeze": True, "head": "multiscale", "augment": "none", "epochs": 1}
 """A linear classifier on stored features. It starts from ridge regression, so more epochs add little."""
-SCREENING_SECONDS = 240
+SCREENING_SECONDS = 160
 """What the backbones may take between them, or a third of the time limit if there is one."""
 CORES_PER_GPU = 200
 """Roughly how many CPU cores compute features as fast as one GPU."""
@@ -17,7 +18,7 @@ CORES_PER_GPU = 200
 class Backbone(NamedTuple):
     name: str
     seconds: float
-    """To run on one image of IMAGE_SIZE, on one CPU core."""
+    """To run on one image of IMAGE_SIZE, on one CPU core with bfloat16. Older ones take up to twice as long."""
 
 
 BACKBONES = (
@@ -39,12 +40,12 @@ def affordable(images: int, cpus: int, gpus: int, time_limit: float | None) -> l
     return names
 
 
-def candidates(backbones: Sequence[str], recipe: Recipe, searched: Collection[str]) -> list[str]:
+def candidates(defaults: Defaults, recipe: Recipe, searched: Collection[str]) -> list[str]:
     """What an arm screens: each backbone, and all of them joined if the probes' features are all that it needs."""
-    names = list(backbones or [BACKBONES[0].name])
+    names = list(defaults.backbones or [BACKBONES[0].name])
     like_probes = recipe.freeze and recipe.head == PROBE["head"] and not recipe.stored_views
     free = like_probes and not {*STRUCTURAL, "augment"}.intersection(searched)
-    return [*names, JOIN.join(names)] if free and names[1:] else names
+    return [*names, JOIN.join(names)] if defaults.join and free and names[1:] else names
 
 
 def probe_of(recipe: Recipe) -> Recipe:

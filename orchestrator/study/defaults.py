@@ -14,6 +14,8 @@ from orchestrator.study.schema import Study
 
 PINNED_KEYS = ("repeats", "final_fit", "metric", "sampler", "pruner", "seed")
 MANY_IMAGES = 2000
+MOST_IMAGES_TO_JOIN = 10_000
+"""Beyond this, fitting a head to joined backbones takes minutes and gigabytes."""
 
 
 class Defaults(Settings):
@@ -46,13 +48,16 @@ class Defaults(Settings):
     """Whether a search begins with the default recipe."""
     backbones: tuple[str, ...] = ()
     """What `model: auto` screens. It is fitted to the hardware on which a folder first uses it."""
+    join: bool = True
+    """Whether it may also try them joined."""
 
     @classmethod
     def for_size(cls, images: int) -> Self:
         """A new folder's. A faster head and label smoothing cost points on small sets, and gain them on large ones."""
         if images < MANY_IMAGES:
             return cls()
-        return cls(recipe=cls().recipe.replace(label_smoothing=0.1), head_lr_scale=10.0)
+        smoothed = cls().recipe.replace(label_smoothing=0.1)
+        return cls(recipe=smoothed, head_lr_scale=10.0, join=images <= MOST_IMAGES_TO_JOIN)
 
     def first_judged_epoch(self, epochs: int) -> int:
         return math.ceil(round(epochs * self.unjudged, 6))

@@ -1,14 +1,16 @@
 """Which arms an override's `when` picks."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 from orchestrator.errors import did_you_mean
 from orchestrator.study.code import CodeRef
 from orchestrator.study.defaults import Defaults
 from orchestrator.study.document import Document
-from orchestrator.study.recipe import checked, shown
+from orchestrator.study.recipe import JOIN, checked, shown
 from orchestrator.study.schema import Override, Study
 
 
@@ -56,9 +58,14 @@ def _may_pick(study: Study, override: Override, defaults: Defaults) -> Iterator[
 
 
 def _any_fits(name: str, choices: list[Any], values: list[Any]) -> bool:
-    """A model's name without a tag stands for that architecture with any weights."""
-    architectures = [value.partition(".")[0] for value in values] if name == "model" else []
-    return any(choice in values or choice in architectures for choice in choices)
+    fits = _names_model if name == "model" else operator.eq
+    return any(fits(choice, value) for choice in choices for value in values)
+
+
+def _names_model(choice: str, model: str) -> bool:
+    """A backbone's name without a tag stands for that architecture with any weights."""
+    pairs = zip_longest(choice.split(JOIN), model.split(JOIN), fillvalue="")
+    return all(asked in (name, name.partition(".")[0]) for asked, name in pairs)
 
 
 def _values(study: Study, defaults: Defaults, name: str) -> list[Any]:

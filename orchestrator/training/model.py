@@ -17,7 +17,7 @@ from orchestrator.study.recipe import STRUCTURAL, Recipe, ResolvedRecipe
 from orchestrator.training import own_network
 from orchestrator.training.backbone import AnyBackbone, Backbone, JoinedBackbones
 from orchestrator.training.early_stages import EarlyStages, split_off
-from orchestrator.training.job import Weights, files_of
+from orchestrator.training.job import Job, Weights, files_of
 from orchestrator.training.network_stages import freeze_early_stages
 from orchestrator.training.ridge import Standardize
 from orchestrator.training.separable import convert_inception
@@ -71,24 +71,26 @@ def build(
     return network.to(memory_format=torch.channels_last) if backbone.channels_last else network
 
 
-def skip_early_stages(
-    model: Classifier, recipe: ResolvedRecipe, classes: int, weights: Weights, code: Code | None
-) -> EarlyStages | None:
-    """Have `model`, which `build` made from the same arguments, run its frozen stages apart if it can.
+def skip_early_stages(model: Classifier, job: Job) -> EarlyStages | None:
+    """Have the job's model run its frozen stages apart, if it can.
 
     That saves a CPU a quarter of each step. A GPU's step is a graph, which would not gain.
     """
-    if recipe.in_effect().get("trained_stages", "all") == "all":
+    if job.recipe.in_effect().get("trained_stages", "all") == "all":
         return None
-    early = _early_stages(_network_of(recipe), classes, weights, code)
+    code = job.code.get("model")
+    # The user's network may draw tensors from the seed that are never trained.
+    early = _early_stages(_network_of(job.recipe), job.classes, job.weights, job.seed if code else 0, code)
     model.backbone.parts[0].start_after(early)
     return early
 
 
 @lru_cache(maxsize=2)
-def _early_stages(network: Recipe, classes: int, weights: Weights, code: Code | None) -> EarlyStages | None:
+def _early_stages(
+    network: Recipe, classes: int, weights: Weights, seed: int, code: Code | None
+) -> EarlyStages | None:
     with torch.random.fork_rng(devices=[]):
-        model = build(Defaults().resolve(network, True, micro_batch=2), classes, weights, code=code).train()
+        model = build(Defaults().resolve(network, True, micro_batch=2), classes, weights, seed, code).train()
     assert network.image_size
     return split_off(model.backbone.parts[0], int(network.trained_stages), network.image_size)
 

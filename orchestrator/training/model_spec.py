@@ -59,6 +59,7 @@ class ModelSpec:
             recipe.image_size,
             recipe.preprocess,
             recipe.augmentation,
+            0 if recipe.freeze else recipe.trained_stages,
             self.info.feature_values,
         )
 

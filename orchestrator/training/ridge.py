@@ -47,6 +47,7 @@ def fit_head(
     standardize.std.copy_(spread + 1e-3 * spread.mean() + 1e-12)
     share = weights[labels, None] / weights[labels].sum()
     centre, root = standardize(share.T @ plain), (share * len(rows) / len(views)).sqrt()
+    del plain
     prior = share.T @ targets
     wanted, parts = root * (targets - prior), slices(len(rows), ROWS_AT_ONCE)
     pairs = (

@@ -35,7 +35,9 @@ class Pace(NamedTuple):
     """For each run of a frozen part whose output is stored, and otherwise 0."""
 
 
-def measure_pace(recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: bool, **code: Code) -> Pace:
+def measure_pace(
+    recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: bool, images: int, **code: Code
+) -> Pace:
     """It tunes the allocator and torch's threads, so call it only in a process that is ours."""
     keep_freed_pages()
     torch.set_num_threads(threads)
@@ -53,7 +55,7 @@ def measure_pace(recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: boo
             recipe.replace(batch_size=batch),
             0,
             classes,
-            rows % classes,
+            np.arange(max(images, batch)) % classes,
             pixels,
             np.tile(rows, 10_000),
             rows,
@@ -62,9 +64,9 @@ def measure_pace(recipe: ResolvedRecipe, classes: int, threads: int, on_gpu: boo
         inputs: Inputs = Images(pixels, recipe.augmentation, device)
         features = 0.0
         if frozen := [part.to(device).eval() for part in frozen_part(job, model, device)]:
-            images = inputs.batch(rows if on_gpu else rows[:4])
+            sample = inputs.batch(rows if on_gpu else rows[:4])
             with torch.no_grad(), precision.mixed(device, precision.half_type(device, recipe.precision)):
-                features = _seconds(lambda: [part(images).cpu() for part in frozen], warm_up=1) / len(images)
+                features = _seconds(lambda: [part(sample).cpu() for part in frozen], warm_up=1) / len(sample)
             shape = (model.backbone if recipe.freeze else frozen[0]).shape
             np.save(stored := Path(folder, "features.npy"), np.zeros((batch, *shape), np.float32))
             inputs = Features(Columns(stored), [], device)

@@ -85,7 +85,7 @@ def frozen_part(job: Job, model: Classifier, device: torch.device) -> Sequence[B
     recipe, code = job.recipe, job.code.get("model")
     if recipe.freeze:
         return model.backbone.parts
-    early = skip_early_stages(model, recipe, job.classes, job.weights, code) if device.type == "cpu" else None
+    early = skip_early_stages(model, job) if device.type == "cpu" else None
     # `weights_key` does not follow the user's code, and each epoch would need other augmented images.
     if not early or code or recipe.stored_views or regularisers.in_use(recipe):
         return []

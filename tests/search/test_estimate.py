@@ -22,7 +22,7 @@ def quickly(monkeypatch):
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_real_steps_are_timed(freeze):
-    pace = timing.measure_pace(resolved(model="test_resnet", image_size=32, freeze=freeze), 3, 1, False)
+    pace = timing.measure_pace(resolved(model="test_resnet", image_size=32, freeze=freeze), 3, 1, False, 100)
     assert pace.training > 0 and pace.scoring > 0 and bool(pace.features) == freeze
 
 

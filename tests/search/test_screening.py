@@ -7,12 +7,15 @@ import pytest
 from orchestrator.driver import inputs
 from orchestrator.errors import UserError
 from orchestrator.ledger.models import read_card
+from orchestrator.search.forecast import Forecast
 from orchestrator.study import backbones
+from orchestrator.study.defaults import Defaults
 from orchestrator.study.recipe import Recipe
 from tests.scripted import scripted
 from tests.toys import sweep_here, toy_study
 
 AUTO = {"model": "auto", "init": "transfer"}
+TWO = Defaults(backbones=("a", "b"))
 SCORES = {"test_resnet": 0.6, "test_efficientnet": 0.8, "test_vit": 0.7}
 by_model = scripted(lambda job, epoch: SCORES[job.recipe.model])
 
@@ -61,8 +64,31 @@ def test_joined_backbones_give_way_only_to_a_clearly_better_one(
     ("change", "searched"), [({"augment": "standard"}, []), ({"freeze": False}, []), ({}, ["preprocess"])]
 )
 def test_backbones_are_not_joined_where_that_would_cost_more_features(change, searched):
-    assert backbones.candidates(["a", "b"], Recipe(**backbones.PROBE), ["lr"]) == ["a", "b", "a + b"]
-    assert backbones.candidates(["a", "b"], Recipe(**backbones.PROBE | change), searched) == ["a", "b"]
+    assert backbones.candidates(TWO, Recipe(**backbones.PROBE), ["lr"]) == ["a", "b", "a + b"]
+    assert backbones.candidates(TWO, Recipe(**backbones.PROBE | change), searched) == ["a", "b"]
+
+
+def test_nor_on_so_many_images_that_the_head_would_take_minutes():
+    large = Defaults.for_size(54_000).model_copy(update={"backbones": TWO.backbones})
+    assert backbones.candidates(large, Recipe(**backbones.PROBE), []) == ["a", "b"]
+
+
+def test_joined_backbones_win_a_tie_at_a_perfect_score(toy_images, tmp_path, unfetchable):
+    worker = scripted(lambda job, epoch: 1.0, loss=lambda job: len(job.weights))
+    sweep_here(toy_study(toy_images, AUTO | backbones.PROBE), tmp_path, worker)
+    assert read_card(tmp_path / "model").recipe.backbones == list(SCORES)
+
+
+def test_no_time_left_is_given_while_features_are_computed(toy_images, tmp_path, unfetchable, monkeypatch):
+    left, hear = [], Forecast.hear
+
+    def hear_and_ask(forecast, trial, update):
+        hear(forecast, trial, update)
+        left.extend([(trial.stage.name, forecast.seconds_left() is None)] * (trial.status == "running"))
+
+    monkeypatch.setattr(Forecast, "hear", hear_and_ask)
+    sweep_here(toy_study(toy_images, AUTO), tmp_path, by_model)
+    assert set(left) == {("screen", True), ("repeat", False)}
 
 
 def test_a_backbone_that_cannot_be_fetched_is_left_out_for_good(toy_images, tmp_path, unfetchable, capsys):

@@ -8,7 +8,9 @@ import timm
 import torch
 
 from orchestrator.errors import UnusableSetting
+from orchestrator.study.overrides import picks
 from orchestrator.study.recipe import TEXTURE_CHANNELS, Recipe
+from orchestrator.study.schema import Override
 from orchestrator.training import features
 from orchestrator.training.backbone import texture
 from orchestrator.training.job import ANY_SCORE
@@ -76,3 +78,16 @@ def test_a_joined_name_has_one_spelling():
 def test_only_frozen_multiscale_backbones_can_be_joined(change):
     with pytest.raises(UnusableSetting, match="joined by"):
         model_spec(Recipe(model=BOTH, **PROBE | change))
+
+
+@pytest.mark.parametrize(
+    ("when", "model", "picked"),
+    [
+        ("a", "a.x + b", False),
+        ("a + b", "a.x + b.y", True),
+        ("a.x + b", "a.x + b.y", True),
+        ("a + b", "a.x", False),
+    ],
+)
+def test_an_override_picks_a_joined_model_by_all_its_names(when, model, picked):
+    assert picks(Override(when={"model": [when]}, skip=True), {"model": model}) == picked

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -5,11 +7,13 @@ import timm
 import torch
 from torch import nn
 
-from orchestrator.training import trial
+from orchestrator.metrics import Predictions
+from orchestrator.training import precision, trial
 from orchestrator.training.backbone import Backbone
 from orchestrator.training.early_stages import split_off
 from orchestrator.training.inputs import Features
 from orchestrator.training.job import ANY_SCORE
+from orchestrator.training.model import build
 from orchestrator.training.network_stages import freeze_early_stages
 from tests.toys import CPU, finish, numbers, toy_job
 
@@ -73,3 +77,38 @@ def test_nor_are_those_that_a_head_reads():
 
 def test_nor_is_a_network_that_refuses_an_empty_batch():
     assert split_off(frozen(timm.create_model("test_vit", num_classes=0, img_size=64)), 2, 64) is None
+
+
+@pytest.mark.parametrize("augment", ["none", "standard"])
+def test_test_scores_are_the_saved_models_under_bfloat16(tmp_path, toy_weights, monkeypatch, augment):
+    monkeypatch.setattr(precision, "half_type", lambda _, mode: torch.bfloat16 if mode == "mixed" else None)
+    settings = {"init": "transfer", "trained_stages": 2, "augment": augment, "precision": "mixed"}
+    job = toy_job(tmp_path, settings, weights=toy_weights, weights_key="bfloat16", send_model_above=ANY_SCORE)
+    assert_the_saved_model_was_tested(job)
+
+
+def test_a_seeded_layer_that_never_learns_is_the_trials_own(tmp_path, toy_weights):
+    (tmp_path / "mine.py").write_text(
+        "import timm, torch\n"
+        "def net(classes, pretrained):\n"
+        "    net = timm.create_model('test_resnet', num_classes=classes, zero_init_last=False)\n"
+        "    for part in (net.conv1, net.bn1, net.layer1, net.layer2):\n"
+        "        part.requires_grad_(False)\n"
+        "    return net\n"
+    )
+    held = safetensors.torch.load_file(toy_weights)
+    kept = {name: value for name, value in held.items() if not name.startswith(("conv1.0", "fc"))}
+    safetensors.torch.save_file(kept, file := tmp_path / "all but the stem.safetensors")
+    settings = {"model": f"{tmp_path}/mine.py:net", "init": "transfer", "trained_stages": 2}
+    job = toy_job(tmp_path, settings, weights=str(file), send_model_above=ANY_SCORE)
+    job = replace(job, code={"model": job.recipe.code["model"].read()})
+    assert trial.start(job, CPU)[0].backbone.early
+    assert_the_saved_model_was_tested(job)
+
+
+def assert_the_saved_model_was_tested(job):
+    outcome, saved = finish(job)[1], build(job.recipe, 3, code=job.code.get("model")).eval()
+    saved.load_state_dict(safetensors.torch.load(outcome.model))
+    logits = saved(torch.from_numpy(np.load(job.pixels)[job.test]).permute(0, 3, 1, 2) / 255).detach().numpy()
+    expected = Predictions.from_logits(job.test, job.labels[job.test], logits, outcome.temperature)
+    np.testing.assert_allclose(outcome.predictions["test"].confidence, expected.confidence, atol=2e-3)
