@@ -68,7 +68,10 @@ def features(
         write = partial(write_array, shape=shape, dtype=dtype, rows=computed)
         return store("features", name, write, math.prod(shape) * dtype.itemsize, wait)
 
-    entries = [[partial(entry, part, *each) for part in range(len(frozen))] for each in wanted + exact]
+    entries = [
+        [partial(entry, part, view, rows, mode) for part in range(len(frozen))]
+        for view, rows, mode in wanted + exact
+    ]
     begun = {each: each(False) for row in entries for each in row}
     stored = [Columns(*filter(None, (begun[each] or each(True) for each in row))) for row in entries]
     inputs = Features(stored[0], stored[1 : len(wanted)], device)
