@@ -1,22 +1,25 @@
 """An ONNX model in 8-bit integers, and what that costs on real photos."""
 
 import logging
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import numpy_helper
+from onnx.helper import make_node
 from onnxruntime import quantization
 
+from orchestrator.data.parallel import in_parallel
 from orchestrator.errors import UserError
 from orchestrator.inference.locate import Labelled
 
 MOST_LOST = 0.01
+TIMED_PHOTOS = 9
 FEWEST_INPUTS = 32
 """Weights with fewer for each output, as in depthwise layers, stay floats: they take little room and round badly."""
 
@@ -93,24 +96,22 @@ def open_session(file: Path) -> onnxruntime.InferenceSession:
 
 
 def measured(file: Path, photos: Labelled) -> Measured:
-    session, outputs, seconds = open_session(file), [], []
-    for feed in _feeds(photos.pixels):
-        start = time.perf_counter()
-        outputs.append(session.run(None, feed))
-        seconds.append(time.perf_counter() - start)
+    run = partial(open_session(file).run, None)
+    outputs = list(in_parallel(lambda photo: run(_feed(photo)), list(photos.pixels)))
+    seconds = [timeit(partial(run, _feed(photo)), number=1) for photo in photos.pixels[:TIMED_PHOTOS]]
     probabilities, _, *familiar = map(np.concatenate, zip(*outputs, strict=True))
     accuracy = float(np.mean(probabilities.argmax(1) == photos.labels))
     passed = familiar[0] if familiar else np.ones(len(probabilities), bool)
     return Measured(file.stat().st_size, float(np.median(seconds)), probabilities, passed, accuracy)
 
 
-def _feeds(pixels: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-    return ({"images": photo.transpose(2, 0, 1)[None] / np.float32(255)} for photo in pixels)
+def _feed(photo: np.ndarray) -> dict[str, np.ndarray]:
+    return {"images": photo.transpose(2, 0, 1)[None] / np.float32(255)}
 
 
 class _Calibration(quantization.CalibrationDataReader):
     def __init__(self, pixels: np.ndarray) -> None:
-        self._feeds = _feeds(pixels)
+        self._feeds = map(_feed, pixels)
 
     def get_next(self) -> Any:
         return next(self._feeds, None)
@@ -148,7 +149,10 @@ def _quantise_weights(source: Path, target: Path) -> None:
         others = tuple(other for other in range(weights.ndim) if other != axis)
         scale = np.abs(weights).max(others, keepdims=True).clip(min=1e-20) / 127
         tensor.CopyFrom(numpy_helper.from_array((weights / scale).round().astype(np.int8), f"{name}.int8"))
-        graph.initializer.append(numpy_helper.from_array(scale.flatten(), f"{name}.scale"))
-        inputs = [f"{name}.int8", f"{name}.scale"]
-        graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", inputs, [name], axis=axis))
+        graph.initializer.append(numpy_helper.from_array(scale, f"{name}.scale"))
+        # A runtime works these out once, as it loads the file. It would run a DequantizeLinear for every photo.
+        graph.node.insert(0, make_node("Mul", [f"{name}.float", f"{name}.scale"], [name]))
+        graph.node.insert(
+            0, make_node("Cast", [f"{name}.int8"], [f"{name}.float"], to=onnx.TensorProto.FLOAT)
+        )
     onnx.save(model, target)
