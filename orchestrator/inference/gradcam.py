@@ -19,6 +19,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 from orchestrator.errors import UserError
 from orchestrator.inference.saved import SavedModel
 from orchestrator.training.augment import as_input
+from orchestrator.training.network_stages import has_channels_last
 
 
 class GradCam:
@@ -32,18 +33,17 @@ class GradCam:
             is_map = (
                 backbone.is_timm and backbone.feature_map(torch.zeros(1, 3, saved.size, saved.size)).ndim == 4
             )
-        self._channels_last = _has_channels_last(self._net)
         if backbone.multiscale:
             for part in self._network.backbone.parts:
-                cast(Any, part).stages = partial(self._keep_stages, part.stages, _has_channels_last(part.net))
+                cast(Any, part).stages = partial(self._keep_stages, part.stages, has_channels_last(part.net))
         elif is_map:
             forward_features = self._net.forward_features
             self._net.forward_features = lambda *args, **kwargs: self._keep_map(
-                forward_features(*args, **kwargs), self._channels_last
+                forward_features(*args, **kwargs), has_channels_last(self._net)
             )
         elif not backbone.is_timm and (found := _last_map(self._net, backbone, saved.size)):
-            layer, self._channels_last = found
-            layer.register_forward_hook(lambda _, __, features: self._keep_map(features, self._channels_last))
+            layer, channels_last = found
+            layer.register_forward_hook(lambda _, __, features: self._keep_map(features, channels_last))
         elif hasattr(self._net, "num_prefix_tokens") and hasattr(self._net, "blocks"):
             # After the last attention only the class token counts, so the patches are read just before it.
             self._net.blocks[-1].norm1.register_forward_hook(lambda _, __, tokens: self._keep(tokens))
@@ -97,10 +97,6 @@ class GradCam:
         first = self._net.num_prefix_tokens
         patches = features[first:] @ gradient[first:].mean(0)
         return patches.view(math.isqrt(len(patches)), -1)
-
-
-def _has_channels_last(net: nn.Module) -> bool:
-    return getattr(net, "output_fmt", None) == "NHWC"
 
 
 @torch.no_grad()

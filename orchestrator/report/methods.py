@@ -189,7 +189,7 @@ def _screening(evidence: Evidence) -> Iterator[str]:
                 f"First, {counted(len(models), 'model')} ({listed(models)}){frozen} went through "
                 f"{counted(len(trials), stage.noun)}, judged by validation {evidence.metric.label}."
             )
-            if any(trial.recipe.backbones[1:] for trial in trials):
+            if any(trial.recipe.joined for trial in trials):
                 yield (
                     "A name with + stands for those backbones' features, concatenated. That model was chosen unless "
                     "a single backbone beat it by two standard errors."

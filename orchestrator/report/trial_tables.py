@@ -59,7 +59,7 @@ def screening_table(evidence: Evidence, stage: Stage) -> Table:
         Column(metric.label, metric.format, "validation"),
     ]
     note = "Each arm's choice first. No test image was used, and the best score is optimistic."
-    if any(trial.recipe.backbones[1:] for arm in evidence.arms for trial in arm.stages[stage]):
+    if any(trial.recipe.joined for arm in evidence.arms for trial in arm.stages[stage]):
         note += " Joined backbones give way only to one that is clearly better."
     return Table(
         stage.name, f"The {stage.noun}s", note, [*columns, Column("parameters", COUNT)], rows, len(rows) > 12

@@ -254,6 +254,10 @@ class Recipe(Settings):
         return [self.model] if CodeRef.parse(self.model) else self.model.split(JOIN)
 
     @property
+    def joined(self) -> bool:
+        return len(self.backbones) > 1
+
+    @property
     def cohort(self) -> Cohort:
         names_validation = self.split.count("/") == 2
         return Cohort(self.split, Cohort.validation if names_validation else self.validation, self.grouping)

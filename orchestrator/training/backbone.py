@@ -12,7 +12,7 @@ from orchestrator.errors import UnusableSetting
 from orchestrator.study.recipe import TEXTURE_CHANNELS
 from orchestrator.training import own_network, precision
 from orchestrator.training.early_stages import EarlyStages
-from orchestrator.training.network_stages import STAGES
+from orchestrator.training.network_stages import STAGES, has_channels_last
 
 ROOT_ITERATIONS = 5
 
@@ -58,7 +58,7 @@ class Backbone(nn.Module):
 
     def feature_map(self, images: Tensor) -> Tensor:
         features = self.net.forward_features((images - self.mean) / self.std)  # type: ignore[operator]
-        return features.permute(0, 3, 1, 2) if getattr(self.net, "output_fmt", None) == "NHWC" else features
+        return features.permute(0, 3, 1, 2) if has_channels_last(self.net) else features
 
     def forward(self, images: Tensor) -> Tensor:
         return self.early.then(self.net, self._whole, images) if self.early else self._whole(images)

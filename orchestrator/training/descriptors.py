@@ -21,7 +21,7 @@ from orchestrator.training.features import Store
 from orchestrator.training.folding import fold_batch_norms
 from orchestrator.training.inputs import Features, Images, Inputs, chunks
 from orchestrator.training.job import Job
-from orchestrator.training.network_stages import stages_of
+from orchestrator.training.network_stages import has_channels_last, stages_of
 
 VERSION = 1
 MIDDLE = slice(-3, -1)
@@ -36,7 +36,7 @@ class Describing(nn.Module):
         super().__init__()
         self.backbone = fold_batch_norms(backbone.eval(), size)
         self.columns = _columns(backbone, size) if backbone.multiscale else []
-        self.channels_last = any(getattr(part, "output_fmt", None) == "NHWC" for part in backbone.modules())
+        self.channels_last = any(map(has_channels_last, backbone.modules()))
         for stage in [] if self.columns else stages_of(backbone)[MIDDLE]:
             stage.register_forward_hook(self._note)
 

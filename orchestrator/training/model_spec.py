@@ -150,7 +150,7 @@ def model_spec(recipe: Recipe, classes: int = 2) -> ModelSpec:
         )
     if "model" in code:
         return _own_spec(recipe, classes, code, idle)
-    if recipe.backbones[1:]:
+    if recipe.joined:
         return _joined_spec(recipe, classes)
     own = stored_digest(recipe.weights) if transfer and recipe.weights else ""
     info = model_info(recipe, own)

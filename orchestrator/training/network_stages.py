@@ -20,6 +20,11 @@ def stages_of(net: nn.Module) -> list[nn.Module]:
     return []
 
 
+def has_channels_last(net: nn.Module) -> bool:
+    """Whether a timm model gives its maps with the channels last, as Swin does."""
+    return getattr(net, "output_fmt", None) == "NHWC"
+
+
 def freeze_early_stages(net: nn.Module, trained: int, pretrained: Container[str] | None) -> list[nn.Module]:
     """Freezes the pretrained layers that come before the last `trained` stages, and returns those with statistics.
 
