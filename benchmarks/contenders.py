@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -36,8 +37,6 @@ class Result:
 
 
 def ours(task: Task, source: Path) -> Result:
-    import orchestrator
-
     seconds = timed(
         task, [sys.executable, "-m", "orchestrator", "sweep", study(task, source), "--out", task.out]
     )
@@ -46,8 +45,15 @@ def ours(task: Task, source: Path) -> Result:
         if {str(source / image["path"]) for image in images if image[f"split {SPLIT}"] == part} != set(files):
             raise Failed(f"its {part} images are not those that the others are given")
     epochs, validation = work_done(task, may_prune=task.row.prune)
+    return Result(seconds, epochs, validation, our_accuracy(task))
+
+
+def our_accuracy(task: Task) -> float:
+    """Of `model/` in the task's output folder, on the test images."""
+    import orchestrator
+
     names = orchestrator.load_model(task.out).predict(task.files["test"])["label"]
-    return Result(seconds, epochs, validation, accuracy(task, [task.classes.index(name) for name in names]))
+    return accuracy(task, [task.classes.index(name) for name in names])
 
 
 def stock(task: Task, source: Path) -> Result:
@@ -68,11 +74,17 @@ def expert(task: Task, source: Path, options: Sequence[str] = ()) -> Result:
 
 
 def rival(task: Task, source: Path, name: str) -> Result:
+    with rival_command(task, name) as command:
+        return scripted(task, command, stops_when_perfect=name == "autogluon")
+
+
+@contextmanager
+def rival_command(task: Task, name: str) -> Iterator[list[object]]:
     with tempfile.TemporaryDirectory() as home:
         command = [*rivals.confined(name, home), HERE / f"rival_{name}.py"]
         # Its libraries are compiled and read from disk before the clock starts, as ours have been.
         timed(task, [*command, "--help"])
-        return scripted(task, [*command, task.save()], stops_when_perfect=name == "autogluon")
+        yield [*command, task.save()]
 
 
 def limit(task: Task, source: Path) -> Result:
@@ -117,8 +129,7 @@ def scripted(task: Task, command: Sequence[object], stops_when_perfect: bool = F
     seconds = timed(task, command)
     epochs, validation = work_done(task, task.row.prune, stops_when_perfect)
     timed(task, [*command, "--predict"])
-    predicted = json.loads((task.out / "predicted.json").read_text())
-    return Result(seconds, epochs, validation, accuracy(task, predicted))
+    return Result(seconds, epochs, validation, accuracy(task, task.reported_predictions()))
 
 
 def timed(task: Task, command: Sequence[object]) -> float:

@@ -40,7 +40,19 @@ def hyperparameters(task: Task) -> dict[str, object]:
     }
 
 
+def fit_preset(task: Task) -> None:
+    predictor = MultiModalPredictor("label", "multiclass", presets=task.row.preset, path=str(task.out))
+    predictor.fit(
+        frame(task, "train"),
+        tuning_data=frame(task, "validation"),
+        time_limit=task.row.time_limit,
+        seed=task.seed,
+    )
+
+
 def search(task: Task) -> None:
+    if task.row.preset:
+        return fit_preset(task)
     run, trials = ray_hpo.run, []
 
     def recorded(**arguments: object) -> tune.ExperimentAnalysis:

@@ -28,6 +28,9 @@ class Row:
     preprocess: str = "color"
     freeze: bool = False
     prune: bool = False
+    preset: str = ""
+    """AutoGluon's own recipe of this name, within `time_limit` seconds, in place of the search."""
+    time_limit: int = 0
 
 
 FINE_TUNE = Row(
@@ -78,6 +81,9 @@ class Task:
     def report_predictions(self, labels: Iterable[int]) -> None:
         """The winner's, for the test images in order."""
         (self.out / "predicted.json").write_text(json.dumps([int(label) for label in labels]))
+
+    def reported_predictions(self) -> list[int]:
+        return json.loads((self.out / "predicted.json").read_text())
 
 
 def search_or_predict(search: Callable[[Task], None], predict: Callable[[Task], None]) -> None:
