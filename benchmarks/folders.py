@@ -77,7 +77,6 @@ def autogluon(task: Task, our_seconds: float, preset: str) -> Result:
 
 
 OTHERS: dict[str, Callable[..., Result]] = {
-    "release": release,
     "expert": lambda task, _our_seconds: expert(task, task.folder),
     **{f"autogluon-{name}": partial(autogluon, preset=f"{name}_quality") for name in ("medium", "high")},
 }
@@ -121,21 +120,18 @@ def main() -> None:
     )
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the sample sets")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", nargs="*", choices=OTHERS, help="the contenders beside us")
+    parser.add_argument("--only", nargs="*", choices=["release", *OTHERS], help="the contenders beside us")
     parser.add_argument("--release", type=Path, help="a checkout of the release to compare with")
     parser.add_argument("--python", default=rivals.PYTHON, help="a Python 3.12, for AutoGluon's environment")
     args = parser.parse_args()
-    others = (
-        args.only if args.only is not None else [name for name in OTHERS if name != "release" or args.release]
-    )
-    if "release" in others and not args.release:
+    offered = (
+        {"release": partial(release, checkout=args.release.resolve())} if args.release else {}
+    ) | OTHERS
+    if "release" in (args.only or ()) and not args.release:
         parser.error("the release needs --release")
-    if any(name.startswith("autogluon") for name in others):
+    runs = offered if args.only is None else {name: offered[name] for name in args.only}
+    if any(name.startswith("autogluon") for name in runs):
         rivals.install("autogluon", args.python)
-    runs = {
-        name: partial(release, checkout=args.release.resolve()) if name == "release" else OTHERS[name]
-        for name in others
-    }
     passed = [
         run_set(name, args.data.resolve(), args.out.resolve() / name, runs) for name in args.sets or SETS
     ]
