@@ -110,7 +110,7 @@ def chosen_rows(parser: argparse.ArgumentParser, args: argparse.Namespace) -> di
         if contenders and not (args.data / row.folder).is_dir():
             parser.error(f"{args.data / row.folder} is not a folder")
         if contenders:
-            rows[name] = replace(row, contenders=contenders, **sizes)
+            rows[name] = replace(row, contenders=contenders, augment=args.augment or row.augment, **sizes)
     return rows
 
 
@@ -122,6 +122,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave each run's output and log")
     parser.add_argument("--python", default=rivals.PYTHON, help="a Python 3.12, for the rivals' environments")
+    parser.add_argument("--augment", choices=["none", "rotate_flip"], help="in place of the row's own")
     for size in SIZES:
         parser.add_argument(f"--{size.replace('_', '-')}", type=int, help="in place of the row's own")
     args = parser.parse_args()

@@ -6,11 +6,13 @@ from functools import partial
 
 import numpy as np
 import pytest
+import safetensors.torch
+import timm
 import torch
 
 from orchestrator.training import graphs, inputs, precision
-from orchestrator.training.job import OUT_OF_MEMORY, is_machine_fault
-from orchestrator.training.model import Classifier
+from orchestrator.training.job import ANY_SCORE, OUT_OF_MEMORY, is_machine_fault
+from orchestrator.training.model import Classifier, build
 from orchestrator.training.trial import run_trial, start
 from tests.toys import CPU, numbers, toy_job
 
@@ -90,6 +92,7 @@ def test_it_learns_in_half_precision(tmp_path, monkeypatch, half, room):
         FROZEN | {"optimizer": "adam"},
         {"mixup": 0.4, "cutmix": 1, "color_jitter": 0.3, "random_crop": 0.5, "random_erasing": 0.5},
         {"drop_path": 0.3, "loss": "focal", "label_smoothing": 0},
+        {"init": "transfer", "trained_stages": 2, "head": "multiscale"},
     ],
 )
 def test_graphed_steps_train_as_eager_ones_do(tmp_path, toy_weights, settings):
@@ -193,6 +196,30 @@ def test_a_checkpoint_moves_between_a_cpu_and_a_gpu(tmp_path, first, second):
     job = toy_job(tmp_path, PLAIN_NET | {"epochs": 4, "optimizer": "adamw"})
     rest, _ = ended(replace(job, checkpoint=first_checkpoint(job, first).checkpoint), second)
     np.testing.assert_allclose(numbers(rest), numbers(ended(job, CPU)[0][1:]), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"trained_stages": 1},
+        {"trained_stages": 2, "augment": "none"},
+        FROZEN,
+        FROZEN | {"head": "multiscale", "model": "test_resnet + test_efficientnet"},
+    ],
+)
+def test_the_saved_model_says_on_a_cpu_what_the_trial_reported(tmp_path, toy_weights, settings):
+    other = tmp_path / "other.safetensors"
+    safetensors.torch.save_file(timm.create_model("test_efficientnet").state_dict(), other)
+    weights, key = ((toy_weights, str(other)), "one + other") if "model" in settings else (toy_weights, "one")
+    job = toy_job(
+        tmp_path, {"init": "transfer"} | settings, weights=weights, weights_key=key, send_model_above=ANY_SCORE
+    )
+    outcome, saved = ended(job)[1], build(job.recipe, 3).eval()
+    assert outcome.status == "complete", outcome.error
+    saved.load_state_dict(safetensors.torch.load(outcome.model))
+    logits = saved(torch.from_numpy(np.load(job.pixels)[job.test]).permute(0, 3, 1, 2) / 255).detach()
+    expected = (logits / outcome.temperature).softmax(1)
+    np.testing.assert_allclose(outcome.predictions["test"].probabilities(), expected, atol=2e-3)
 
 
 @needs_a_gpu
