@@ -52,7 +52,7 @@ def sample_job(study: str) -> Job:
         pixels=pixels,
         train=np.concatenate(chunks(parts.train, recipe.batch_size)[:SAMPLE_BATCHES]),
         validation=parts.validation[:SAMPLE_VALIDATION],
-        weights=fetch_weights(plan.study, [net])[net.weights_key],
+        weights=tuple(fetch_weights(plan.study, [net]).values()),
         weights_key=net.weights_key,
     )
 

@@ -53,7 +53,7 @@ def save_both(name, folder):
     network = timm.create_model(name, pretrained=True)
     safetensors.torch.save_file(network.state_dict(), folder / "timm.safetensors")
     recipe = Defaults().resolve(Recipe(model=name), True, image_size=SIZE, micro_batch=32)
-    ours = build(recipe, network.num_classes, str(folder / "timm.safetensors"))
+    ours = build(recipe, network.num_classes, (str(folder / "timm.safetensors"),))
     ours.head[-1].load_state_dict(network.get_classifier().state_dict())
     state = ours.to(memory_format=torch.contiguous_format).state_dict()
     classes = [str(label) for label in range(network.num_classes)]

@@ -68,7 +68,11 @@ def spec_of(train, **keys):
 def trained(folder, **train):
     spec = spec_of(train)
     recipe = resolved(**spec.recipe.model_dump() | {"micro_batch": 64})
-    return finish(replace(toy_job(folder), recipe=recipe, code=spec.code, weights=spec.weights))
+    return finish(
+        replace(
+            toy_job(folder), recipe=recipe, code=spec.code, weights=(spec.weights,) if spec.weights else ()
+        )
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,7 +92,7 @@ def test_a_worker_gets_the_pretrained_layers_and_seeds_the_new_ones(mine, tmp_pa
     spec = spec_of({"model": mine("wrapped"), "init": "transfer", "model.width": 5})
     original = safetensors.torch.load((tmp_path / "weights.safetensors").read_bytes())["conv1.0.weight"]
     (tmp_path / "weights.safetensors").unlink()
-    one, other = (build(spec.recipe, 3, spec.weights, seed, spec.code["model"]) for seed in (1, 2))
+    one, other = (build(spec.recipe, 3, (spec.weights,), seed, spec.code["model"]) for seed in (1, 2))
     for network in (one, other):
         assert torch.equal(network.backbone.net[0].conv1[0].weight, original)
         assert not network.backbone.net[0].conv1[0].weight.requires_grad

@@ -98,7 +98,7 @@ def probe_features(images: Catalogue) -> np.ndarray:
     say(f"Checking the labels of {counted(len(images), 'image')} ...")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return features(
-        build(recipe, 2, weights).backbone.parts, recipe, decoded, spec.weights_key, device, cached
+        build(recipe, 2, (weights,)).backbone.parts, recipe, decoded, spec.weights_key, device, cached
     ).plain[:]
 
 

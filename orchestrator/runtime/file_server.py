@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orchestrator.cache import Build, cache_dir, cached, is_cached
 from orchestrator.hashing import stored_digest
 from orchestrator.runtime.ray_internals import actor_is_dead
-from orchestrator.training.job import Job, Weights, files_of
+from orchestrator.training.job import Job, Weights
 
 # Two chunks are in flight at a time, which fits the smallest object store that Ray allows.
 CHUNK_BYTES, IN_FLIGHT = 16 * 2**20, 2
@@ -80,7 +80,7 @@ class _DriverCache:
 
     def inputs(self, pixels: Path, weights: Weights) -> list[RemoteFile]:
         files = [RemoteFile.of("pixels", pixels.name, pixels)]
-        for file in files_of(weights):
+        for file in weights:
             name = stored_digest(file)[:16] + Path(file).suffix
             files.append(RemoteFile.of("weights", name, Path(file)))
         return files

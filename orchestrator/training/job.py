@@ -29,12 +29,8 @@ def is_machine_fault(error: str) -> bool:
     return bool(_MACHINE_FAULTS.search(error))
 
 
-type Weights = str | tuple[str, ...] | None
-"""A file of pretrained tensors or, for joined backbones, one for each."""
-
-
-def files_of(weights: Weights) -> list[str]:
-    return [weights] if isinstance(weights, str) else list(weights or ())
+type Weights = tuple[str, ...]
+"""A file of pretrained tensors for each backbone, or none from scratch."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ class Job:
     margin: float = 0
     """In standard errors of the metric. See `best_epoch`."""
     temperature: float = 1.0
-    weights: Weights = None
+    weights: Weights = ()
     weights_key: str = ""
     """Joined backbones' keys are joined as their names are."""
     code: dict[str, Code] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 import copy
 import math
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, Self
 
 import safetensors.torch
@@ -17,7 +18,7 @@ from orchestrator.study.recipe import STRUCTURAL, Recipe, ResolvedRecipe
 from orchestrator.training import own_network
 from orchestrator.training.backbone import AnyBackbone, Backbone, JoinedBackbones
 from orchestrator.training.early_stages import EarlyStages, split_off
-from orchestrator.training.job import Job, Weights, files_of
+from orchestrator.training.job import Job, Weights
 from orchestrator.training.network_stages import freeze_early_stages
 from orchestrator.training.ridge import Standardize
 from orchestrator.training.separable import convert_inception
@@ -40,17 +41,16 @@ class Classifier(nn.Module):
 
 
 def build(
-    recipe: ResolvedRecipe, classes: int, weights: Weights = None, seed: int = 0, code: Code | None = None
+    recipe: ResolvedRecipe, classes: int, weights: Weights = (), seed: int = 0, code: Code | None = None
 ) -> Classifier:
-    """`weights` is a file of pretrained tensors, or one for each backbone. All other tensors start from `seed`.
+    """All tensors that `weights` do not hold start from `seed`.
 
     `code` is the user's function, if `model` names one. It is never read from the recipe's path, so that no
     caller runs it unawares.
     """
-    files: list[str | None] = [*files_of(weights)] or [None] * len(recipe.backbones)
     made = [
         _layers(recipe.replace(model=name), classes, file, seed, code)
-        for name, file in zip(recipe.backbones, files, strict=True)
+        for name, file in zip_longest(recipe.backbones, weights)
     ]
     first, dense_layers, last = made[0]
     backbone = JoinedBackbones([part for part, *_ in made]) if made[1:] else first
@@ -65,7 +65,7 @@ def build(
             nn.init.zeros_(parameter)
     frozen: list[nn.Module] = [backbone.requires_grad_(False)] if recipe.freeze else []
     if (trained := recipe.in_effect().get("trained_stages", "all")) != "all":
-        pretrained = safetensors.torch.load_file(files[0]).keys() if code and files[0] else None
+        pretrained = safetensors.torch.load_file(weights[0]).keys() if code and weights else None
         frozen = freeze_early_stages(first.net, trained, pretrained)
     network = Classifier(backbone, head, frozen)
     return network.to(memory_format=torch.channels_last) if backbone.channels_last else network

@@ -90,7 +90,7 @@ def test_evaluate_scores_the_familiar_photos_and_the_rest_apart(tmp_path, orches
 @pytest.mark.parametrize("settings", [{}, {"freeze": True}, {"freeze": True, "head": "multiscale"}])
 def test_a_trial_describes_its_training_images_as_its_saved_model_does(tmp_path, toy_weights, settings):
     settings = {"init": "transfer", "precision": "full"} | settings
-    job = toy_job(tmp_path, settings, weights=toy_weights, send_model_above=ANY_SCORE)
+    job = toy_job(tmp_path, settings, weights=(toy_weights,), send_model_above=ANY_SCORE)
     _, outcome = finish(job)
     assert list(outcome.trained_on.rows) == list(job.train)
     network = build(job.recipe, job.classes)

@@ -48,7 +48,7 @@ def test_joined_backbones_read_the_features_that_each_has_stored(tmp_path, toy_w
         tmp_path, settings, weights=weights, weights_key=" + ".join(keys), send_model_above=ANY_SCORE
     )
     alone = [
-        start(replace(job, recipe=job.recipe.replace(model=name), weights=file, weights_key=key), CPU)[
+        start(replace(job, recipe=job.recipe.replace(model=name), weights=(file,), weights_key=key), CPU)[
             1
         ].inputs
         for name, file, key in zip(job.recipe.backbones, weights, keys, strict=True)

@@ -40,7 +40,7 @@ def test_a_trial_learns_the_same_with_its_early_stages_apart(
         "optimizer": "sgd",
         "lr": 1e-3,
     }
-    job = toy_job(tmp_path, settings, weights=toy_weights, weights_key="toy", send_model_above=ANY_SCORE)
+    job = toy_job(tmp_path, settings, weights=(toy_weights,), weights_key="toy", send_model_above=ANY_SCORE)
     model, trainer = trial.start(job, CPU)
     assert model.backbone.early and isinstance(trainer.inputs, Features) == stored
     epochs, apart = finish(job)
@@ -83,7 +83,9 @@ def test_nor_is_a_network_that_refuses_an_empty_batch():
 def test_test_scores_are_the_saved_models_under_bfloat16(tmp_path, toy_weights, monkeypatch, augment):
     monkeypatch.setattr(precision, "half_type", lambda _, mode: torch.bfloat16 if mode == "mixed" else None)
     settings = {"init": "transfer", "trained_stages": 2, "augment": augment, "precision": "mixed"}
-    job = toy_job(tmp_path, settings, weights=toy_weights, weights_key="bfloat16", send_model_above=ANY_SCORE)
+    job = toy_job(
+        tmp_path, settings, weights=(toy_weights,), weights_key="bfloat16", send_model_above=ANY_SCORE
+    )
     assert_the_saved_model_was_tested(job)
 
 
@@ -100,7 +102,7 @@ def test_a_seeded_layer_that_never_learns_is_the_trials_own(tmp_path, toy_weight
     kept = {name: value for name, value in held.items() if not name.startswith(("conv1.0", "fc"))}
     safetensors.torch.save_file(kept, file := tmp_path / "all but the stem.safetensors")
     settings = {"model": f"{tmp_path}/mine.py:net", "init": "transfer", "trained_stages": 2}
-    job = toy_job(tmp_path, settings, weights=str(file), send_model_above=ANY_SCORE)
+    job = toy_job(tmp_path, settings, weights=(str(file),), send_model_above=ANY_SCORE)
     job = replace(job, code={"model": job.recipe.code["model"].read()})
     assert trial.start(job, CPU)[0].backbone.early
     assert_the_saved_model_was_tested(job)

@@ -96,7 +96,7 @@ def test_it_learns_in_half_precision(tmp_path, monkeypatch, half, room):
     ],
 )
 def test_graphed_steps_train_as_eager_ones_do(tmp_path, toy_weights, settings):
-    job = toy_job(tmp_path, settings | {"epochs": 5}, count=49, weights=toy_weights, weights_key="toy")
+    job = toy_job(tmp_path, settings | {"epochs": 5}, count=49, weights=(toy_weights,), weights_key="toy")
     graphed = trained(job)
     assert sorted(graphed.graphed.trusted) == [15, 16]
     assert_same_training(graphed, trained(job, graphed=False))
@@ -210,9 +210,15 @@ def test_a_checkpoint_moves_between_a_cpu_and_a_gpu(tmp_path, first, second):
 def test_the_saved_model_says_on_a_cpu_what_the_trial_reported(tmp_path, toy_weights, settings):
     other = tmp_path / "other.safetensors"
     safetensors.torch.save_file(timm.create_model("test_efficientnet").state_dict(), other)
-    weights, key = ((toy_weights, str(other)), "one + other") if "model" in settings else (toy_weights, "one")
+    weights, key = (
+        ((toy_weights, str(other)), "one + other") if "model" in settings else ((toy_weights,), "one")
+    )
     job = toy_job(
-        tmp_path, {"init": "transfer"} | settings, weights=weights, weights_key=key, send_model_above=ANY_SCORE
+        tmp_path,
+        {"init": "transfer"} | settings,
+        weights=weights,
+        weights_key=key,
+        send_model_above=ANY_SCORE,
     )
     outcome, saved = ended(job)[1], build(job.recipe, 3).eval()
     assert outcome.status == "complete", outcome.error

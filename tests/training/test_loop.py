@@ -77,7 +77,7 @@ def test_chunks_hold_every_row_once():
 
 @pytest.mark.parametrize("settings", [{}, {"optimizer": "sgd"}, {"batch_size": 500}, {"freeze": True}])
 def test_a_hopeless_rate_diverges(tmp_path, toy_weights, settings):
-    _, outcome = finish(toy_job(tmp_path, settings | {"lr": 1e6}, weights=toy_weights))
+    _, outcome = finish(toy_job(tmp_path, settings | {"lr": 1e6}, weights=(toy_weights,)))
     assert (outcome.status, outcome.error[:8], outcome.predictions) == ("failed", "diverged", {})
 
 
@@ -149,9 +149,9 @@ def test_the_saved_weights_and_the_test_scores_are_those_of_the_best_epoch(tmp_p
 @pytest.mark.parametrize("head", ["original", "batchnorm", "dense"])
 def test_a_head_on_cached_features_matches_one_trained_through_the_backbone(tmp_path, toy_weights, head):
     settings = {"init": "transfer", "freeze": True, "augment": "none", "head": head, "epochs": 3}
-    job = toy_job(tmp_path, settings | {"precision": "full"}, weights=toy_weights, weights_key="toy")
+    job = toy_job(tmp_path, settings | {"precision": "full"}, weights=(toy_weights,), weights_key="toy")
     _, cached = trained(job)
-    model = build(job.recipe, 3, toy_weights, job.seed)
+    model = build(job.recipe, 3, job.weights, job.seed)
     before = {name: value.clone() for name, value in model.backbone.state_dict().items()}
     through = Trainer(job, model, model.head, Images(job.pixels, job.recipe.augmentation, CPU), CPU)
     list(through.run())
@@ -161,7 +161,7 @@ def test_a_head_on_cached_features_matches_one_trained_through_the_backbone(tmp_
 
 def test_features_are_computed_once_for_all_trials(tmp_path, toy_weights, monkeypatch):
     settings = {"init": "transfer", "freeze": True, "augment": "rotate_flip", "views": 3}
-    job = toy_job(tmp_path, settings, weights=toy_weights, weights_key="toy")
+    job = toy_job(tmp_path, settings, weights=(toy_weights,), weights_key="toy")
     inputs = trained(job)[1].inputs
     assert len({view[:].tobytes() for view in inputs.views}) == 3
     assert np.array_equal(inputs.batch(job.validation), inputs.plain[job.validation])

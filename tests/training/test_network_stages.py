@@ -35,7 +35,7 @@ def test_all_before_the_last_stages_is_frozen(model, stages, first):
 @pytest.mark.parametrize("average", [True, False])
 def test_the_saved_model_has_the_early_stages_that_it_began_with(tmp_path, toy_weights, average):
     settings = {"init": "transfer", "trained_stages": 2, "average": average}
-    _, outcome = finish(toy_job(tmp_path, settings, weights=toy_weights, send_model_above=ANY_SCORE))
+    _, outcome = finish(toy_job(tmp_path, settings, weights=(toy_weights,), send_model_above=ANY_SCORE))
     saved, given = safetensors.torch.load(outcome.model), safetensors.torch.load_file(toy_weights)
     changed = {
         name.partition(".")[0]

@@ -38,6 +38,6 @@ def test_a_multiscale_head_learns(tmp_path, toy_weights, model, freeze):
         "views": 2,
     }
     job = toy_job(
-        tmp_path, settings, count=120, **{"weights": toy_weights, "weights_key": "toy"} if freeze else {}
+        tmp_path, settings, count=120, **{"weights": (toy_weights,), "weights_key": "toy"} if freeze else {}
     )
     assert np.mean(finish(job)[1].predictions["test"].predicted == job.labels[job.test]) > 0.85
