@@ -73,7 +73,7 @@ def job_for(images, recipe):
         parts.train,
         parts.validation,
         parts.test,
-        weights=fetch(recipe.model, spec.info),
+        weights=tuple(fetch(part.recipe.model, part.info) for part in spec.backbones),
         weights_key=spec.weights_key,
         send_model_above=ANY_SCORE,
     )

@@ -48,7 +48,7 @@ def accuracy(images, seed, make_pair):
     job = Job(
         *(recipe, seed, len(images.classes), images.labels.astype(np.int64)),
         *(pixels(images, recipe.image_size, "color"), parts.train, held_out),
-        weights=fetch(recipe.model, model_info(recipe)),
+        weights=(fetch(recipe.model, model_info(recipe)),),
     )
     model._pretrained.cache_clear()
     with mock.patch.object(separable, "_separated", make_pair):

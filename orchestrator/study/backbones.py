@@ -9,7 +9,7 @@ from orchestrator.study.recipe import COHORT_SETTINGS, JOIN, STRUCTURAL, Recipe
 IMAGE_SIZE = 224
 PROBE = {"freeze": True, "head": "multiscale", "augment": "none", "epochs": 1}
 """A linear classifier on stored features. It starts from ridge regression, so more epochs add little."""
-SCREENING_SECONDS = 160
+SCREENING_SECONDS = 180
 """What the backbones may take between them, or a third of the time limit if there is one."""
 CORES_PER_GPU = 200
 """Roughly how many CPU cores compute features as fast as one GPU."""
@@ -23,8 +23,8 @@ class Backbone(NamedTuple):
 
 BACKBONES = (
     Backbone("efficientnet_b0.ra_in1k", 0.02),
-    Backbone("vit_small_patch14_dinov2.lvd142m", 0.09),
     Backbone("convnext_tiny.fb_in22k", 0.07),
+    Backbone("vit_small_patch14_dinov2.lvd142m", 0.09),
 )
 """In the order in which they are worth their time. All the weights are under the Apache 2.0 licence."""
 
