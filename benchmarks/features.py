@@ -29,7 +29,9 @@ def error(images: Catalogue, model: str) -> float:
     for draw in range(DRAWS):
         folds = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=draw)
         for train, held_out in folds.split(rows, job.labels[rows], images.groups[rows]):
-            fold = replace(job, train=rows[train], validation=rows[held_out], test=None, send_model_above=None)
+            fold = replace(
+                job, train=rows[train], validation=rows[held_out], test=None, send_model_above=None
+            )
             *_, last = run_trial(fold, DEVICE)
             wrong.append(last.outcome.predictions["validation"].predicted != job.labels[fold.validation])
     return np.concatenate(wrong).mean()
