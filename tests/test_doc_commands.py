@@ -56,10 +56,13 @@ def test_make_has_every_target_that_is_named():
 def desk(tmp_path_factory):
     """A folder with the files that the manual speaks of, and a small `runs/demo`."""
     folder = tmp_path_factory.mktemp("desk")
-    for name in ("my-photos", "photos", "more_photos", "new-photos"):
+    for name in ("my-photos", "photos", "more_photos", "new-photos", "farm-photos"):
         write_images(folder / name, per_class=10)
     for name in ("leaf.jpg", "photo.jpg"):
         shutil.copy(folder / "photos/rust/leaf0_0.png", folder / name)
+    (folder / "index.yaml").write_text(blocks(ROOT / "docs/guides/compare-methods.md", "yaml")[0])
+    shutil.copy(ROOT / "searchspaces/attention.yaml", folder)
+    shutil.copytree(ROOT / "searchspaces/attention", folder / "attention")
     shell("orchestrate sweep demo --set trials=1 --set repeats=2 --set train.epochs=1", folder)
     (demo,) = Path(os.environ["ORCHESTRATE_CACHE"]).glob("demo/version-*")
     (folder / "field_photos").symlink_to(demo)
@@ -92,8 +95,6 @@ def test_the_page_can_be_followed(desk, name):
     """Studies are cut down to a tiny network, which needs no download."""
     (page,) = [page for page in PAGES if page.stem == name]
     (desk / "study.yaml").unlink(missing_ok=True)
-    if name in ("compare-methods", "gpus-and-clusters"):
-        (desk / "study.yaml").write_text(blocks(ROOT / "docs/guides/compare-methods.md", "yaml")[0])
     for line in commands(page):
         if line.startswith("orchestrate sweep") and "--dry-run" not in line:
             small = SMALL.replace("train.model=", "train.model.backbone=") if "attention" in line else SMALL

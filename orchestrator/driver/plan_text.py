@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from orchestrator.driver.plan import Plan
+from orchestrator.driver.plan import CheckedStudy, Plan
 from orchestrator.driver.smoke import IMAGES_PER_CLASS
 from orchestrator.ledger.stages import STAGES, Stage
 from orchestrator.terminal import on_stdout, say
@@ -15,13 +15,6 @@ PREDICTION_BYTES = 140
 @on_stdout()
 def print_plan(plan: Plan, every_arm: bool = False) -> None:
     study, arms = plan.study, [arm for arm, _ in plan.arms]
-    trials, epochs = Counter[Stage](), 0
-    for stage in STAGES.values():
-        for arm in arms[:1] if stage.winner_only else arms:
-            trials[stage] += (
-                count := stage.count(arm, study) * (1 if stage.winner_only else arm.recipe.cohort.folds)
-            )
-            epochs += count * (1 if stage.probes else max(arm.extremes("epochs")))
     images = min(plan.images, IMAGES_PER_CLASS * plan.classes) if plan.smoke else plan.images
     source = "demo (synthetic leaves)" if study.data.source == "demo" else study.data.source
     say(f"Study    {study.name}", style="bold")
@@ -30,13 +23,25 @@ def print_plan(plan: Plan, every_arm: bool = False) -> None:
     listed = arms if every_arm or len(arms) <= MOST_ARMS_LISTED else []
     for arm in listed:
         say(f"           {arm.name}" + (f" (searching {', '.join(arm.search)})" if arm.search else ""))
-    kinds = ", ".join(f"{count:,} {stage.name}" for stage, count in trials.items() if count)
-    say(f"Trials   {trials.total():,} ({kinds}), at most {epochs:,} epochs")
+    say(trials_line(plan))
     where = f", on the cluster at {plan.address}; nodes that join get work too" if plan.address else ""
     say(f"Workers  {plan.capacity}{where}")
     cache, output = _size(_cache_bytes(plan, images)), _size(_output_bytes(plan, images))
     say(f"Disk     about {cache} of cache and {output} of output")
     say(f"Output   {plan.out}")
+
+
+def trials_line(checked: CheckedStudy) -> str:
+    study, arms = checked.study, [arm for arm, _ in checked.arms]
+    trials, epochs = Counter[Stage](), 0
+    for stage in STAGES.values():
+        for arm in arms[:1] if stage.winner_only else arms:
+            trials[stage] += (
+                count := stage.count(arm, study) * (1 if stage.winner_only else arm.recipe.cohort.folds)
+            )
+            epochs += count * (1 if stage.probes else max(arm.extremes("epochs")))
+    kinds = ", ".join(f"{count:,} {stage.name}" for stage, count in trials.items() if count)
+    return f"Trials   {trials.total():,} ({kinds}), at most {epochs:,} epochs"
 
 
 def _cache_bytes(plan: Plan, images: int) -> float:

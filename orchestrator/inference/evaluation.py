@@ -112,7 +112,7 @@ def pair_classes(theirs: list[str], ours: list[str], pairs: Sequence[str] = ()) 
     if not matched:
         raise UserError(
             f"None of the data's classes ({some(theirs, 10)}) is one of the model's ({some(ours, 10)}). "
-            "Pair them with --match THEIRS=OURS."
+            "Put the photos in a folder for each class, or pair the names with --match THEIRS=OURS."
         )
     return matched
 

@@ -27,7 +27,7 @@ def _unseen(result: Evaluation) -> str:
     return (
         f"Accuracy {scores['accuracy']:.2%} and macro F1 {scores['macro_f1']:.2%} on the "
         f"{counted(result.images - result.seen, 'image')} that the model has not seen. Report these.\n"
-        f"The figures below also hold {result.seen:,} of leaves that it was trained or validated on."
+        f"The figures below also count {counted(result.seen, 'image')} of leaves that it was trained or validated on."
     )
 
 

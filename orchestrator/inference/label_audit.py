@@ -79,6 +79,7 @@ def describe(findings: dict[str, Any]) -> str:
             f"  {each['path']}: {each['label']}, but looks like {each['suggested']}"
             for each in listed[:MOST_PRINTED]
         ),
+        *[f"  and {len(listed) - MOST_PRINTED:,} more"] * (len(listed) > MOST_PRINTED),
         f"To see the pictures, open {findings['suspect_labels_page']}",
         "Hard photos with right labels are listed too. Nothing was changed, and a sweep leaves none of them out.",
     ]

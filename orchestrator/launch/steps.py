@@ -11,6 +11,7 @@ from typing import Any
 
 from orchestrator.driver.folder import claimed
 from orchestrator.driver.plan import check_study
+from orchestrator.driver.plan_text import trials_line
 from orchestrator.errors import UserError
 from orchestrator.launch.cluster_file import read_cluster_file
 from orchestrator.launch.download import SyncRecord, digests, download, finished_trials
@@ -67,9 +68,9 @@ class Launch:
 
     def _planned_start(self) -> list[str]:
         checked = check_study(self.written, self.out)
-        study, upload = checked.study, prepare_upload(checked)
-        trials = sum(arm.trials + study.repeats for arm in upload.arms)
-        say(f"Study    {self.name}: {counted(len(upload.arms), 'arm')}, {counted(trials, 'trial')}")
+        upload = prepare_upload(checked)
+        say(f"Study    {self.name}: {counted(len(checked.arms), 'arm')}")
+        say(trials_line(checked))
         return [
             "Bring the cluster up with `ray up`, unless it is up already",
             f"Install orchestrate {self.package.distribution.version} on each machine, with Python {PYTHON} "

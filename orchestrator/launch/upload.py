@@ -12,7 +12,6 @@ from orchestrator.driver.plan import CheckedStudy
 from orchestrator.errors import UserError
 from orchestrator.hashing import key_of
 from orchestrator.launch.remote_paths import FILES, STUDY, anonymous, with_paths
-from orchestrator.study.arms import Arm
 from orchestrator.study.code import CodeRef
 from orchestrator.study.source import NAMED_SETS, DataSpec
 from orchestrator.study.writer import as_mapping, as_yaml, spelt_out
@@ -21,7 +20,6 @@ from orchestrator.study.writer import as_mapping, as_yaml, spelt_out
 @dataclass(frozen=True)
 class Upload:
     study_file: str
-    arms: list[Arm]
     files: dict[str, Path]
     """By their place among the inputs."""
     size: int
@@ -56,9 +54,7 @@ def prepare_upload(checked: CheckedStudy) -> Upload:
     files = {FILES + place: file for place, file in sorted(files.items())}
     stats = {name: file.stat() for name, file in files.items()}
     key = key_of(text, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
-    return Upload(
-        text, [arm for arm, _ in checked.arms], files, sum(stat.st_size for stat in stats.values()), key
-    )
+    return Upload(text, files, sum(stat.st_size for stat in stats.values()), key)
 
 
 def _data_files(spec: DataSpec) -> dict[str, Path]:

@@ -16,6 +16,7 @@ from orchestrator.study.recipe import ARGUMENT, CODE_SETTINGS, COHORT_SETTINGS, 
 from orchestrator.study.schema import Override, Resources, Study
 from orchestrator.study.source import DataSpec, absolute
 from orchestrator.study.space import Dimension, Range, size, value_at
+from orchestrator.terminal import say
 
 StudySource = str | Path | Mapping[str, Any]
 _MAPPINGS: dict[object, type[BaseModel]] = {
@@ -44,7 +45,9 @@ def open_study(source: StudySource | Document, data: Any = None, assignments: Se
     elif (file := Path(source).expanduser()).is_file():
         written = document.from_file(file)
     elif str(source) in bundled():
-        written = document.from_file(bundled()[str(source)])
+        written = document.from_file(file := bundled()[str(source)])
+        if (own := Path(file.name)).is_file() and not own.samefile(file):
+            say(f"This is the bundled study {source}. For your own copy, give its file: {own}", "yellow")
     else:
         raise UserError(
             f"No study file at {source}. Give a YAML file, a folder of photos, or one of: {', '.join(bundled())}."

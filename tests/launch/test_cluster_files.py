@@ -127,7 +127,8 @@ def test_a_dry_run_prints_the_steps_and_does_nothing(name, tmp_path, toy_images,
         assert orchestrate(*command, "--data", toy_images, "--set", "repeats=4", "--down") == 0
         said = capsys.readouterr().out
         assert all(
-            part in said for part in ("4 trials", "the study and 60 files", "6. Tear the cluster down")
+            part in said
+            for part in ("Trials   4 (4 repeat)", "the study and 60 files", "6. Tear the cluster down")
         )
         assert orchestrate(*command, "--data", toy_images, "--set", "train.model=test_resnt") == 2
     assert not (tmp_path / "out").exists() and not (tmp_path / "state").exists()

@@ -234,3 +234,11 @@ def test_a_pasted_or_unfinished_file_is_told_its_cause(tmp_path, text, said):
     (tmp_path / "study.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(UserError, match=said):
         read_study(open_study(tmp_path / "study.yaml"))
+
+
+def test_a_bundled_name_says_that_it_passes_over_a_copy(tmp_path, monkeypatch, capsys):
+    (tmp_path / "demo.yaml").write_text("data: mine")
+    for folder, told in ((bundled()["demo"].parent, False), (tmp_path, True)):
+        monkeypatch.chdir(folder)
+        assert open_study("demo").file == bundled()["demo"]
+        assert ("give its file: demo.yaml" in capsys.readouterr().err) == told
