@@ -82,6 +82,11 @@ class Trial:
         return self.epochs[self.best_epoch - 1]
 
     @property
+    def preferred(self) -> bool:
+        """Whether others must beat it by a margin. Joined backbones nearly always test better than the luckiest one."""
+        return self.stage.probes and self.recipe.joined
+
+    @property
     def test(self) -> Scores:
         return self.scores.get("test", {})
 

@@ -169,13 +169,11 @@ def best_first(explored: list[Trial], study: Study) -> list[Trial]:
 
     def strength(trial: Trial) -> tuple[Any, ...]:
         score, tie_break = trial.best.selection_key(study.metric)
-        # Joined backbones nearly always test better than the luckiest of them, so one has to beat them clearly.
-        joined = trial.stage.probes and trial.recipe.joined
         return (
             order.index(trial.stage),
             trial.status == "complete",
-            score + joined * trial.best.margin,
-            joined,
+            score + trial.preferred * trial.best.margin,
+            trial.preferred,
             tie_break,
         )
 

@@ -227,7 +227,7 @@ class TrialController:
                 if any(t.has_model and t in held and t.number < trial.number for t in earlier)
                 else ANY_SCORE
             )
-        if trial.stage.probes and trial.recipe.joined:  # It may be chosen with a lower score.
+        if trial.preferred:  # It may be chosen with a lower score.
             return ANY_SCORE
         if held and arm.leader and arm.leader.status == "complete" and arm.leader.stage is trial.stage:
             return arm.leader.best.selection_key(self.study.metric)
