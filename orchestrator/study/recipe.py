@@ -51,7 +51,7 @@ CODE_SETTINGS = ("preprocess", "model", "loss")
 """Those that may name a function of the user's own."""
 PIXEL_REGULARISERS = ("random_crop", "color_jitter", "random_erasing", "mixup", "cutmix")
 RIDGE_PENALTY = 0.1
-"""For a frozen multiscale head, times the number of features. From a third to twice as much does equally well."""
+"""For a frozen multiscale head, times the number of features. A third or three times as much does a little worse."""
 TEXTURE_CHANNELS = 48
 """How many of a stage's channels a multiscale head takes the covariance of. More do no better."""
 LOSSES = ("cross_entropy", "focal")

@@ -3,7 +3,6 @@
 import copy
 import math
 from functools import lru_cache
-from itertools import zip_longest
 from typing import Any, Self
 
 import safetensors.torch
@@ -48,9 +47,10 @@ def build(
     `code` is the user's function, if `model` names one. It is never read from the recipe's path, so that no
     caller runs it unawares.
     """
+    files = weights or (None,) * len(recipe.backbones)
     made = [
         _layers(recipe.replace(model=name), classes, file, seed, code)
-        for name, file in zip_longest(recipe.backbones, weights)
+        for name, file in zip(recipe.backbones, files, strict=True)
     ]
     first, dense_layers, last = made[0]
     backbone = JoinedBackbones([part for part, *_ in made]) if made[1:] else first
